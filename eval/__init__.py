@@ -1,0 +1,1 @@
+"""Stage 3: score and question a trained model."""

@@ -1,0 +1,119 @@
+"""From a user's backbone options to the identity and weights of a store."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pipeline.backbone.layout import Place, end_of, parse_blocks
+from pipeline.backbone.weights import default_source, load_weights, through
+from pipeline.errors import PipelineError, differences
+from pipeline.hardware import has_bf16
+from pipeline.images import PREPROCESSING
+from pipeline.presets import preset
+from pipeline.run import Run
+from pipeline.run_weights import attention_weights, backbone_weights
+from pipeline.store.identity import Extraction
+from pipeline.store.layout import WEIGHTS, Layout, is_store, read_layout
+from pipeline.store.reader import checked_weights
+from pipeline.tensors import Tensors, tensors_hash
+
+DEFAULTS = {"backbone": "resnet50", "stage": 3, "size": 224, "precision": "auto"}
+
+
+@dataclass(frozen=True)
+class Request:
+    backbone: str
+    weights: str
+    stage: int
+    size: int
+    precision: str
+    storage: str = "uint8"
+
+    @classmethod
+    def of(cls, options: dict[str, Any], preset_name: str | None) -> "Request":
+        """Options that are not None override the preset, which overrides the defaults."""
+        values: dict[str, Any] = DEFAULTS | (preset(preset_name).features if preset_name else {})
+        values |= {key: value for key, value in options.items() if value is not None}
+        values.setdefault("weights", default_source(values["backbone"]))
+        end_of(values["backbone"], values["stage"])  # refuses an unknown backbone
+        return cls(**values)
+
+
+def plan_store(
+    request: Request,
+    store: Path,
+    device: torch.device,
+    weights: Tensors | None = None,
+    cut: Place | None = None,
+    attention: str | None = None,
+) -> tuple[Layout, Tensors]:
+    """Resolve `auto`, and find the weights before the cut (the end of the stage by default)."""
+    existing = read_layout(store) if is_store(store) else None
+    made = existing.identity if existing and isinstance(existing.identity, Extraction) else None
+    cut = cut or end_of(request.backbone, request.stage)
+    precision: Any = request.precision
+    if precision == "auto" and made:
+        precision = made.precision
+    elif precision == "auto":
+        # float16 has three more bits than bfloat16, and a ResNet's values fit its range.
+        precision = "fp16" if device.type == "cuda" else "bf16" if has_bf16(device) else "fp32"
+    # A store's own copy serves for a published name, so adding to it needs no network.
+    if (
+        weights is None
+        and existing
+        and made
+        and existing.weights_source == request.weights
+        and (made.backbone, made.cut, made.attention) == (request.backbone, cut, None)
+        and not Path(request.weights).expanduser().exists()
+    ):
+        with suppress(PipelineError):
+            weights = checked_weights(store / WEIGHTS, made.weights, "")
+    weights = through(weights or load_weights(request.backbone, request.weights), cut)
+    storage: Any = request.storage
+    identity = Extraction(
+        request.backbone,
+        tensors_hash(weights),
+        *cut,
+        request.size,
+        PREPROCESSING,
+        precision,
+        attention,
+        storage,
+    )
+    return Layout.new(identity, request.weights), weights
+
+
+def plan_tuned_store(
+    options: dict[str, Any], preset_name: str | None, run: Run, store: Path, device: torch.device
+) -> tuple[Layout, Tensors]:
+    """As `plan_store`, through the self-attention that a `finetune` run has learnt."""
+    tuning, cached = run.manifest.tuning, run.manifest.identity
+    if tuning is None or not isinstance(cached, Extraction):
+        raise PipelineError(
+            f"{run.path} has no self-attention. --attention takes a run of `pipeline finetune`."
+        )
+    if tuning.modulation != "none":
+        raise PipelineError(
+            f"{run.path} uses {tuning.modulation} modulation: its maps depend on the question, so "
+            "there is nothing to cache per image. Use `pipeline eval` and `pipeline ask` on it, "
+            "or fine-tune with --modulation none."
+        )
+    fixed = {"backbone": cached.backbone, "weights": tuning.weights_source, "size": cached.size}
+    asked = {key: options[key] for key in fixed if options.get(key) is not None}
+    if changed := differences(fixed, fixed | asked):
+        raise PipelineError(
+            f"--attention takes the backbone, weights and size from {run.path}:{changed}\n"
+            "Leave those options out."
+        )
+    request = Request.of(options | fixed, preset_name)
+    request = replace(request, stage=options.get("stage") or tuning.stage)
+    if parse_blocks(tuning.blocks, cached.backbone)[-1][0] > request.stage:
+        raise PipelineError(
+            f"{run.path} has self-attention in blocks {tuning.blocks}, after the end of stage "
+            f"{request.stage}. Leave --stage out."
+        )
+    weights = backbone_weights(run) | attention_weights(run)
+    return plan_store(request, store, device, weights, attention=tuning.blocks)

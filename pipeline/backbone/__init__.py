@@ -1,0 +1,1 @@
+"""The ResNet: its description, weights, self-attention and fast form."""

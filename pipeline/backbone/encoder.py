@@ -1,0 +1,33 @@
+"""From pixels to the features that a store holds."""
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pipeline.backbone.attention import SelfAttention
+from pipeline.backbone.layout import output_shape, parse_blocks
+from pipeline.backbone.resnet import Backbone, block_name
+from pipeline.backbone.weights import ATTENTION
+from pipeline.hardware import DTYPES
+from pipeline.store.identity import Extraction
+from pipeline.tensors import Tensors, under
+
+
+class Encoder:
+    """The network that an `Extraction` describes. Threads may share one."""
+
+    def __init__(self, extraction: Extraction, weights: Tensors, device: torch.device) -> None:
+        architecture, attention = extraction.backbone, {}
+        if extraction.attention:
+            for place in parse_blocks(extraction.attention, architecture):
+                layer = SelfAttention(output_shape(architecture, place[0], extraction.size)[1])
+                layer.load_state_dict(under(f"{ATTENTION}{block_name(place)}.", weights))
+                attention[place] = layer
+        self.device = device
+        network = Backbone(architecture, weights, None, extraction.cut, attention)
+        self.network = network.for_inference(device, DTYPES[extraction.precision])
+
+    def __call__(self, pixels: NDArray) -> Tensor:
+        """(I, size, size, 3) bytes to (I, K, C), on the device."""
+        with torch.inference_mode():
+            return self.network(torch.from_numpy(pixels).to(self.device))

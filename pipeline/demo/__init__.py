@@ -1,0 +1,1 @@
+"""A small drawn data set, taken through the three stages."""

@@ -1,0 +1,33 @@
+"""The one exception that users see, and helpers that word its messages."""
+
+from collections.abc import Collection, Iterable, Mapping
+from difflib import get_close_matches
+from itertools import islice
+from typing import Any
+
+
+class PipelineError(Exception):
+    """A problem that the user can mend. The message names the cause and the mend."""
+
+
+def examples(items: Collection[object], most: int = 5) -> str:
+    """List the first few items, and count the rest."""
+    shown = ", ".join(str(item) for item in islice(items, most))
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> PipelineError:
+    """Refuse a misspelt name, suggesting the nearest."""
+    choices = sorted(known)
+    nearest = get_close_matches(name.lower(), choices, n=1)
+    hint = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
+    return PipelineError(f"Unknown {kind} '{name}'. {hint}")
+
+
+def differences(has: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
+    """One indented line for each key whose values differ; empty when none does."""
+    return "".join(
+        f"\n  {key}: has {has.get(key)}, asked for {wanted.get(key)}"
+        for key in {**has, **wanted}
+        if has.get(key) != wanted.get(key)
+    )

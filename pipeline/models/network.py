@@ -1,0 +1,96 @@
+"""A whole model: what follows the cache's cut, from stored features to answer scores."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.backbone.attention import Condition
+from pipeline.backbone.resnet import Backbone
+from pipeline.models.grouping import Grouping, Words
+from pipeline.models.locations import Locations
+from pipeline.models.relation import LanguageRelations, VisualRelations
+from pipeline.models.top_down import TopDown
+from pipeline.models.updown import RecurrentQuestion
+from pipeline.settings import ModelSettings
+from pipeline.store.coding import Coded
+
+
+@dataclass(frozen=True)
+class Batch:
+    words: Words
+    images: Grouping  # the questions on each image
+    features: Coded | None  # None for a model without the image
+    mask: Tensor | None  # (I, K) real locations; None when all are
+
+    def to(self, device: torch.device) -> "Batch":
+        features = None if self.features is None else self.features.to(device)
+        mask = None if self.mask is None else self.mask.to(device, non_blocking=True)
+        return Batch(self.words.to(device), self.images.to(device), features, mask)
+
+
+class Output(NamedTuple):
+    logits: Tensor  # (B, answers)
+    attention: Tensor | None  # (B, K)
+    word_weights: Tensor | None  # (B, branches, N)
+    relations: Tensor | None  # (I, K, K); (B, K, K) when modulated
+
+
+class Shape(NamedTuple):
+    """The sizes that the data decides."""
+
+    words: int
+    word_units: int
+    answers: int
+    channels: int
+    grid: tuple[int, int] | None
+
+
+class Network(nn.Module):
+    def __init__(self, settings: ModelSettings, shape: Shape, dtype: torch.dtype) -> None:
+        """`dtype` is that of the arithmetic; weights stay float32."""
+        super().__init__()
+        s, self.dtype, self.uses_image = settings, dtype, settings.image
+        self.grid = shape.grid
+        self.embedding = nn.Embedding(shape.words, shape.word_units)
+        self.question: LanguageRelations | RecurrentQuestion
+        if s.model == "relation":
+            switches = (s.word_positions, s.masked_attention, s.fusion_gate, s.attentive_pooling)
+            self.question = LanguageRelations(shape.word_units, s.scales, *switches)
+        else:
+            self.question = RecurrentQuestion(shape.word_units)
+        grid = shape.grid if s.location_positions else None
+        self.locations = Locations(shape.channels, s.normalize, grid)
+        channels = self.locations.channels if s.image else None
+        self.relations = None
+        if channels and s.model == "relation" and s.visual_relations:
+            self.relations = VisualRelations(channels, s.top_k)
+        self.top = TopDown(
+            channels, self.question.units, s.classifier_width, shape.answers, s.dropout or 0
+        )
+        self.backbone: Backbone | None = None
+        self.modulated = False
+
+    def attach(self, backbone: Backbone, modulated: bool) -> None:
+        """Put the blocks after the cut, with their self-attention, under the model."""
+        backbone.cast_frozen(self.dtype)
+        self.backbone, self.modulated = backbone, modulated
+
+    def forward(self, batch: Batch) -> Output:
+        device = batch.words.tokens.device.type
+        with torch.autocast(device, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            q, word_weights = self.question(self.embedding(batch.words.tokens), batch.words)
+            if batch.features is None:
+                return Output(self.top(None, q), None, word_weights, None)
+            v, images = batch.features.decode(), batch.images
+            if self.backbone is not None:
+                side = round(v.shape[1] ** 0.5)
+                condition = Condition(q, images.owner) if self.modulated else None
+                v = self.backbone(v.to(self.dtype).unflatten(1, (side, side)), condition)
+                images = images.one_each() if self.modulated else images
+            v = self.locations(v, self.dtype)
+            related = None if self.relations is None else self.relations(v, batch.mask)
+            attended, alpha = self.top.attention(v, batch.mask, related, q, images)
+            relations = None if related is None else related.R
+            return Output(self.top(attended, q), alpha, word_weights, relations)

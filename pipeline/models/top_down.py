@@ -1,0 +1,82 @@
+"""Attention over locations, fusion and the classifier: the part that both papers share.
+
+Anderson et al. 2018; equations 16-18 of Liu et al.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pipeline.models.gated_scores import gated_scores
+from pipeline.models.grouping import Grouping
+
+HIDDEN = 512
+
+
+class Related(NamedTuple):
+    """ṽ = v + R v Wᵀ, kept in factors because the product is never needed."""
+
+    R: Tensor  # (I, K, K)
+    W: Tensor  # λ W_v: (C, C)
+
+
+class GatedTanh(nn.Linear):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, 2 * outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        value, gate = super().forward(x).chunk(2, -1)
+        return value.tanh() * gate.sigmoid()
+
+
+class LocationAttention(nn.Module):
+    def __init__(self, channels: int, question_units: int) -> None:
+        super().__init__()
+        # f_a's matrix, split into the columns that meet the image and those that meet the question.
+        self.f_a_image = nn.Linear(channels, 2 * HIDDEN, bias=False)
+        self.f_a_question = nn.Linear(question_units, 2 * HIDDEN)
+        self.W_I = nn.Linear(HIDDEN, 1, bias=False)
+
+    def forward(
+        self, v: Tensor, mask: Tensor | None, related: Related | None, q: Tensor, images: Grouping
+    ) -> tuple[Tensor, Tensor]:
+        """Return v̂ (B, C) and the weights α (B, K)."""
+        projected = self.f_a_image(v)  # (I, K, 2H): once an image, not once a question
+        if related is not None:
+            # Composing the two matrices first leaves v a constant, with no gradient to compute.
+            through = functional.linear(v, self.f_a_image.weight @ related.W)
+            projected = torch.baddbmm(projected, related.R, through)
+        s = gated_scores(projected, self.f_a_question(q), self.W_I.weight[0], images)  # eq. 16
+        if mask is not None:
+            s = s.masked_fill(~images.spread(mask), -torch.inf)
+        alpha = s.softmax(-1)  # equation 17
+        weights = images.pad(alpha)  # (I, G, K)
+        attended = images.unpad(weights @ v)  # equation 18
+        if related is not None:
+            attended = attended + functional.linear(
+                images.unpad(weights @ related.R @ v), related.W
+            )
+        return attended, alpha
+
+
+class TopDown(nn.Module):
+    """With `channels` None there is no image, and the question is classified alone."""
+
+    def __init__(
+        self, channels: int | None, question_units: int, width: int, answers: int, dropout: float
+    ) -> None:
+        super().__init__()
+        if channels is not None:
+            self.attention = LocationAttention(channels, question_units)
+            self.f_v = GatedTanh(channels, HIDDEN)
+        self.f_q = GatedTanh(question_units, HIDDEN)
+        self.dropout = nn.Dropout(dropout)
+        self.hidden, self.output = nn.Linear(HIDDEN, width), nn.Linear(width, answers)
+
+    def forward(self, attended: Tensor | None, q: Tensor) -> Tensor:
+        fused = self.f_q(self.dropout(q))
+        if attended is not None:
+            fused = fused * self.f_v(self.dropout(attended))
+        return self.output(self.dropout(self.hidden(fused).relu()))

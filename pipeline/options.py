@@ -1,0 +1,77 @@
+"""Options that several commands share, and how a command prints its result."""
+
+import json
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+PATH = click.Path(path_type=Path)
+DEFAULT_STORE, DEFAULT_RUN = "features.zarr", "runs/default"
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(command: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def run(default: str | None = DEFAULT_RUN) -> Decorator:
+    shown = f"The run's folder.  [default: {default or DEFAULT_RUN}]"
+    return click.option("--run", type=PATH, metavar="DIR", default=default, help=shown)
+
+
+def features(default: str | None = DEFAULT_STORE) -> Decorator:
+    shown = f"The feature store.  [default: {default or 'that of the run, else ' + DEFAULT_STORE}]"
+    return click.option("--features", metavar="PATH", default=default, help=shown)
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+device = click.option("--device", default="auto", help="auto (default), cpu, cuda or cuda:N.")
+preset = click.option("--preset", metavar="NAME", help="A row of a paper's table: docs/papers.md.")
+data = click.option(
+    "--data",
+    type=PATH,
+    help="The questions' folder, or one of their files.  [default: that of the run, else vqa/, "
+    "the current folder or the images' folder]",
+)
+storage = click.option(
+    "--storage",
+    type=click.Choice(["uint8", "float16"]),
+    default="uint8",
+    help="How values are kept.  [default: uint8]",
+)
+backbone = together(
+    click.option("--images", type=PATH, metavar="DIR", required=True, help="Read at any depth."),
+    click.option("--backbone", help="A ResNet, ResNeXt or Wide-ResNet.  [default: resnet50]"),
+    click.option(
+        "--weights",
+        metavar="HUB_ID|FILE|random",
+        help="Safetensors weights.  [default: timm/BACKBONE.tv_in1k]",
+    ),
+    click.option("--stage", type=click.IntRange(1, 4), help="The last stage.  [default: 3]"),
+    click.option("--size", type=click.IntRange(32, 2048), help="Side in pixels.  [default: 224]"),
+    click.option(
+        "--precision",
+        type=click.Choice(["auto", "fp32", "bf16", "fp16"]),
+        help="The backbone's arithmetic.  [default: auto]",
+    ),
+)
+
+
+def show(result: dict[str, Any], as_json: bool, text: str) -> dict[str, Any]:
+    """Print a command's result, and return it for a caller such as `demo`."""
+    click.echo(json.dumps(result) if as_json else text)
+    return result
+
+
+def unless_default(option: str, value: str | Path) -> str:
+    """The option as the next command needs it."""
+    usual = str(value) in (DEFAULT_STORE, DEFAULT_RUN)
+    return "" if usual else f" {option} {shlex.quote(str(value))}"

@@ -1,0 +1,1 @@
+"""Question files of every supported kind, read into one Arrow table."""

@@ -1,0 +1,131 @@
+"""The JSON files of VQA (v1, v2 and OK-VQA) and GQA."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.errors import PipelineError, examples
+from pipeline.questions.sources import read_json
+from pipeline.questions.table import make_table
+
+# Typed decoding skips the keys that we do not use, and gc=False spares millions of small objects
+# from the collector. Together they make this several times faster than `json.load`.
+
+
+class _Question(msgspec.Struct, gc=False):
+    question_id: int | str
+    image_id: int | str
+    question: str
+
+
+class _Questions(msgspec.Struct):
+    questions: list[_Question]
+
+
+class _Answer(msgspec.Struct, gc=False):
+    answer: str | int | float
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    question_id: int | str
+    answers: list[_Answer]
+    answer_type: str = ""
+    question_type: str = ""
+
+
+class _Annotations(msgspec.Struct):
+    annotations: list[msgspec.Raw]
+
+
+class _GqaTypes(msgspec.Struct, frozen=True, gc=False):
+    structural: str = ""
+    detailed: str = ""
+
+
+class _GqaQuestion(msgspec.Struct, gc=False, rename="camel"):
+    image_id: int | str
+    question: str
+    answer: str | int | None = None
+    types: _GqaTypes = _GqaTypes()
+
+
+DECODED_TOGETHER = 2048
+
+
+def _records(path: Path, order: Sequence[int]) -> Callable[[int], str]:
+    return lambda row: str(path) if row < 0 else f"{path}, record {order[row] + 1}"
+
+
+def read_vqa(questions_file: Path, annotations_file: Path | None) -> pa.Table:
+    questions = read_json(questions_file, _Questions).questions
+    # COCO's own file name, where the split is known, cannot be taken for another folder's 42.jpg.
+    coco = re.search(r"mscoco_(train|val|test)(?:-dev)?(\d{4})", questions_file.name)
+    prefix = f"COCO_{coco[1]}{coco[2]}_" if coco else ""
+    columns = {
+        "id": [str(q.question_id) for q in questions],
+        "image": [
+            f"{prefix}{q.image_id:012d}" if prefix and type(q.image_id) is int else str(q.image_id)
+            for q in questions
+        ],
+        "question": [q.question for q in questions],
+    }
+    table = make_table(columns, _records(questions_file, range(len(questions))))
+    if annotations_file is None:
+        return table
+    notes = _read_annotations(annotations_file)
+    if not notes["id"].equals(table["id"]):
+        asked, annotated = set(columns["id"]), set(notes["id"].to_pylist())
+        if odd := sorted(asked ^ annotated):
+            raise PipelineError(
+                f"{questions_file} and {annotations_file} do not belong together: "
+                f"{len(odd):,} question ids are in only one of them ({examples(odd)})."
+            )
+        # The official scorer sums in the annotations' order.
+        table = table.take(pc.index_in(notes["id"], table["id"]))
+    joined = {name: notes[name] for name in notes.column_names}
+    joined |= {"image": table["image"], "question": table["question"]}
+    return make_table(joined, _records(annotations_file, range(len(notes))))
+
+
+def _read_annotations(path: Path) -> pa.Table:
+    """A few thousand at a time, so that their answers are never all Python objects at once."""
+    raw, parts = read_json(path, _Annotations).annotations, []
+    if not raw:
+        raise PipelineError(f"{path} holds no annotations.")
+    decode = msgspec.json.Decoder(_Annotation).decode
+    for start in range(0, len(raw), DECODED_TOGETHER):
+        notes: list[_Annotation] = []
+        try:
+            notes.extend(map(decode, raw[start : start + DECODED_TOGETHER]))
+        except UnicodeDecodeError:
+            problem = "the text is not UTF-8. Save the file as UTF-8"
+            raise PipelineError(f"{path}, record {start + len(notes) + 1}: {problem}.") from None
+        except msgspec.DecodeError as error:
+            raise PipelineError(f"{path}, record {start + len(notes) + 1}: {error}.") from None
+        answers = [[str(given.answer) for given in note.answers] for note in notes]
+        part = {
+            "id": [str(note.question_id) for note in notes],
+            "answers": pa.array(answers, pa.list_(pa.string())),
+            "answer_type": [note.answer_type for note in notes],
+            "question_type": [note.question_type for note in notes],
+        }
+        parts.append(pa.table(part))
+    return pa.concat_tables(parts)
+
+
+def read_gqa(path: Path) -> pa.Table:
+    by_id = read_json(path, dict[str, _GqaQuestion])
+    questions = by_id.values()
+    columns = {
+        "id": list(by_id),
+        "image": [str(q.image_id) for q in questions],
+        "question": [q.question for q in questions],
+        "answers": [[] if q.answer is None else [str(q.answer)] for q in questions],
+        "answer_type": [q.types.structural for q in questions],
+        "question_type": [q.types.detailed for q in questions],
+    }
+    return make_table(columns, _records(path, range(len(by_id))))

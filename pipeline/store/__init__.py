@@ -1,0 +1,1 @@
+"""The feature store: a sharded Zarr group with a Parquet index."""

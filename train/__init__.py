@@ -1,0 +1,1 @@
+"""Stage 2: train a model on a feature store."""

@@ -1,0 +1,99 @@
+"""Pretrained word vectors: GloVe by name, or any file in its text format."""
+
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.console import say
+from pipeline.errors import PipelineError
+from pipeline.hub import fetch
+
+WORD_UNITS = 300
+RANDOM_SCALE = 0.4  # the spread of GloVe's own values
+GLOVE = {"glove": "glove.6B", "glove.6b": "glove.6B", "glove.840b": "glove.840B.300d"}
+
+
+def initial_vectors(words: Sequence[str], source: str, seed: int) -> Tensor:
+    """Pretrained where the source has the word, random elsewhere, and zero for unknown words."""
+    found = {} if source.lower() == "none" else read_vectors(_locate(source), set(words))
+    units = len(next(iter(found.values()))) if found else WORD_UNITS
+    random = torch.Generator().manual_seed(seed)
+    vectors = torch.randn(len(words), units, generator=random) * RANDOM_SCALE
+    for number, word in enumerate(words):
+        if word in found:
+            vectors[number] = torch.from_numpy(found[word])
+    vectors[0] = 0
+    if found:
+        say(f"{source} has vectors for {len(found):,} of {len(words) - 1:,} words.")
+    return vectors
+
+
+def _locate(source: str) -> Path:
+    if source.lower() in GLOVE:
+        mend = "pass a local copy as --set word_vectors=FILE, or --set word_vectors=none"
+        return fetch("stanfordnlp/glove", f"{GLOVE[source.lower()]}.zip", mend)
+    if not Path(source).expanduser().is_file():
+        raise PipelineError(
+            f"There is no word vector file '{source}'. word_vectors takes a file, none, or one of "
+            f"{', '.join(GLOVE)}."
+        )
+    return Path(source).expanduser()
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
+    if path.suffix.lower() != ".zip" and not zipfile.is_zipfile(path):
+        with path.open("rb") as file:
+            yield file
+        return
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = [name for name in archive.namelist() if name.endswith((".txt", ".vec"))]
+            names = [name for name in names if "300d" in name] or names
+            if len(names) != 1:
+                raise PipelineError(f"{path} has {len(names)} vector files. Unpack the one to use.")
+            with archive.open(names[0]) as member:
+                yield member
+    except zipfile.BadZipFile as error:
+        raise PipelineError(f"{path} is damaged ({error}). Download it again.") from None
+
+
+def read_vectors(path: Path, wanted: set[str]) -> dict[str, np.ndarray]:
+    """Stream the file, and parse the numbers of wanted words only."""
+    found: dict[str, np.ndarray] = {}
+    units = 0
+    with _opened(path) as file:
+        for number, line in enumerate(file, 1):
+            if not (start := line.split(None, 1)):
+                continue
+            if not units:
+                units = len(line.split()) - 1
+                if units < 2:  # word2vec's and fastText's header of two counts
+                    units = 0
+                    continue
+            spelt = start[0].decode("utf-8-sig", errors="replace")
+            # A cased file's "Paris" serves for "paris", unless it has that too.
+            if (word := spelt.lower()) not in wanted or (word in found and word != spelt):
+                continue
+            values = line.split()[1:]
+            if len(values) > units:  # a longer entry: some words of the 840B file hold spaces
+                continue
+            try:
+                found[word] = np.asarray_chkfinite(values, np.float32).reshape(units)
+            except ValueError:
+                raise PipelineError(
+                    f"{path}, row {number}: expected a word and {units} numbers, as in GloVe's "
+                    "text files."
+                ) from None
+    if not found:
+        raise PipelineError(
+            f"{path} has none of the questions' words. It must be text in GloVe's format: on each "
+            "line, a word and then its numbers."
+        )
+    return found
