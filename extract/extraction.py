@@ -26,8 +26,7 @@ from pipeline.threads import map_ahead
 # Images of 224 px in one batch. A CPU is fastest while a batch's maps stay in its cache.
 CPU_BATCH, GPU_BATCH = 4, 32
 MAX_GPU_THREADS = 16
-# Compressed size over raw size, on COCO photos. Deeper maps are sparser.
-TYPICAL_COMPRESSION = {0: 0.8, 1: 0.8, 2: 0.7, 3: 0.5, 4: 0.35}
+TYPICAL_COMPRESSION = 0.55  # on photos: 0.46 for ResNet-50's stage 3, 0.6 for its stage 4
 
 Job = tuple[str, str, Path]  # key, name, path
 
@@ -76,7 +75,7 @@ def extract_folder(
 
 def _state_disk(store: Path, identity: Extraction, count: int, done: int) -> None:
     most = count * row_bytes(identity)
-    typical, free = most * TYPICAL_COMPRESSION[identity.stage], shutil.disk_usage(store).free
+    typical, free = most * TYPICAL_COMPRESSION, shutil.disk_usage(store).free
     need = f"about {human_bytes(typical)} of disk (at most {human_bytes(most)})"
     if free < typical / 2:
         raise PipelineError(

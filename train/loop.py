@@ -212,7 +212,7 @@ def _seed_dropout(device: torch.device, entropy: tuple[int, ...]) -> None:
 
 @contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM, so that the step ends and is saved. A second one stops at once."""
+    """Collect Ctrl-C and SIGTERM, so that the step is saved first. A second one stops at once."""
     caught: list[int] = []
 
     def collect(number: int, _: object) -> None:

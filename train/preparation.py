@@ -80,7 +80,7 @@ class Inputs:
         return cls(questions, store, training, held)
 
     def digest(self) -> str:
-        """Of the questions, answers and image contents; not of the files' form or the rows' place."""
+        """Of the questions, answers and image contents; not of the files or the store's rows."""
         digest, validation = hashlib.sha256(), self.questions.validation
         parts = [(self.questions.training, self.training_images)]
         if validation is not None and self.validation_images is not None:

@@ -8,6 +8,7 @@ from pipeline.backbone.attention import SelfAttention
 from pipeline.backbone.layout import output_shape, parse_blocks
 from pipeline.backbone.resnet import Backbone, block_name
 from pipeline.backbone.weights import ATTENTION
+from pipeline.errors import PipelineError
 from pipeline.hardware import DTYPES
 from pipeline.store.identity import Extraction
 from pipeline.tensors import Tensors, under
@@ -25,6 +26,12 @@ class Encoder:
                 attention[place] = layer
         self.device = device
         network = Backbone(architecture, weights, None, extraction.cut, attention)
+        # The fused kernels' ReLU turns NaN into 0, so bad weights are sought before fusing.
+        with torch.no_grad():
+            if not network(torch.zeros(1, 32, 32, 3, dtype=torch.uint8)).isfinite().all():
+                raise PipelineError(
+                    "The backbone's weights give features that are not finite. Use other --weights."
+                )
         self.network = network.for_inference(device, DTYPES[extraction.precision])
 
     def __call__(self, pixels: NDArray) -> Tensor:

@@ -181,5 +181,5 @@ def _delimited(path: Path) -> Iterator[Row]:
             yield number, {name: cells[at] for name, at in used.items() if at < len(cells)}
     except csv.Error as error:
         raise PipelineError(
-            f"{path}, row {number + 1}: {error}. Close each quoted cell, and double any quote in it."
+            f"{path}, row {number + 1}: {error}. Close each quoted cell; double any quote in it."
         ) from None

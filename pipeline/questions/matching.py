@@ -20,6 +20,11 @@ def coco_id(name: str) -> int | None:
     return int(match[1] or match[2]) if match else None
 
 
+def image_number(name: str) -> int | None:
+    """A COCO id, or a stem that is a number."""
+    return int(stem(name)) if re.fullmatch("[0-9]{1,19}", stem(name)) else coco_id(name)
+
+
 def _clean(path: str) -> str:
     parts = unicodedata.normalize("NFC", path).replace("\\", "/").split("/")
     return "/".join(part for part in parts if part not in ("", ".", ".."))
@@ -69,7 +74,7 @@ class ImageMatcher:
         number = int(reference) if digits else coco_id(reference)
         if number is not None:
             # A spreadsheet drops the zeros of 007; features made elsewhere are named by id alone.
-            yield self._by(coco_id).get(number, []) or self._by(_number).get(number, [])
+            yield self._by(image_number).get(number, [])
 
     def _ends_alike(self, name: str, wanted: str, fold: Callable[[str], str]) -> bool:
         """Whether the paths agree wherever both speak: dogs/1.jpg is never cats/1.jpg."""
@@ -94,7 +99,3 @@ def _folded_stem(name: str) -> str:
 
 def _folded_tail(name: str) -> str:
     return EXTENSION.sub("", "/".join(_clean(name).casefold().split("/")[-2:]))
-
-
-def _number(name: str) -> int | None:
-    return int(stem(name)) if re.fullmatch("[0-9]{1,19}", stem(name)) else None

@@ -22,10 +22,11 @@ def read_plain(path: Path, id_is_image: bool = False) -> pa.Table:
     rows = list(read_rows(path))
     headers = {header for _, cells in rows for header in cells}
     chosen = {column: name for column in HEADERS if (name := choose(headers, column))}
+    chosen = {"image": "image", "question": "question"} | chosen  # short rows may lack them
     answers_header = chosen.pop("answers", None)
     numbered = sorted(filter(NUMBERED_ANSWER.fullmatch, headers), key=lambda h: (len(h), h))
     answer_headers = numbered if numbered and answers_header != "answers" else [answers_header]
-    if id_is_image and "image" in chosen:
+    if id_is_image:
         chosen["id"] = chosen["image"]
     columns: dict[str, list[Any]] = {column: [] for column in (*chosen, "answers")}
     for number, cells in rows:
