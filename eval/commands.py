@@ -1,4 +1,4 @@
-"""eval and ask. Heavy imports wait until a command runs."""
+"""eval, ask and report. Heavy imports wait until a command runs."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from pipeline.options import DEFAULT_RUN, PATH, show
 
 
 @click.command("eval")
-@click.option("--split", default="val", help="train, val, test or test-dev.  [default: val]")
+@options.split
 @options.run(None)
 @options.data
 @options.features(None)
@@ -47,6 +47,7 @@ def evaluate(
       pipeline eval --split val --results theirs.json --rule 2016
     """
     from eval.scoring import as_table, score_file, score_run
+    from pipeline.console import say
     from pipeline.run import Run
 
     if results is None:
@@ -59,7 +60,11 @@ def evaluate(
         )
     else:
         result = score_file(results, split, data, run, rule or "2021", per_question)
-    return show(result, as_json, "" if as_json else as_table(result))
+    show(result, as_json, "" if as_json else as_table(result))
+    if results is None:
+        where = options.unless_default("--run", run or DEFAULT_RUN)
+        say(f'Next: pipeline report{where}, or pipeline ask IMAGE "QUESTION"{where}')
+    return result
 
 
 @click.command()
@@ -67,17 +72,74 @@ def evaluate(
 @click.argument("question")
 @options.run()
 @click.option("--top", type=click.IntRange(1), default=5, help="Answers to show.  [default: 5]")
+@click.option("--plot", type=PATH, metavar="FILE", help="Draw where the model looked.")
 @options.device
 @options.as_json
-def ask(image: Path, question: str, run: Path, top: int, device: str, as_json: bool) -> None:
+def ask(
+    image: Path, question: str, run: Path, top: int, plot: Path | None, device: str, as_json: bool
+) -> None:
     """Answer a question about any picture, from the run's folder alone.
 
     \b
     Example:
-      pipeline ask photo.jpg "What color is the bus?"
+      pipeline ask photo.jpg "What color is the bus?" --plot why.png
     """
     from pipeline.prediction import load_run
 
-    answers = load_run(run, device).ask(image, question, top)
+    (explained,) = load_run(run, device).explain(image, question, top)
+    if plot is not None:
+        explained.plot(image, plot)
+    answers = explained.answers
     lines = [f"{answer.probability:6.1%}  {answer.answer}" for answer in answers]
     show({"answers": answers}, as_json, "\n".join(lines))
+
+
+@click.command()
+@click.argument("runs", nargs=-1, type=PATH, metavar="[RUN]...")
+@options.run(None)
+@options.split
+@options.data
+@options.features(None)
+@click.option("--images", type=PATH, metavar="DIR", help="The pictures, if they have moved.")
+@options.device
+@options.as_json
+def report(
+    runs: tuple[Path, ...],
+    run: Path | None,
+    split: str,
+    data: Path | None,
+    features: str | None,
+    images: Path | None,
+    device: str,
+    as_json: bool,
+) -> None:
+    """Write a self-contained HTML page into the run's folder. Further runs are compared with it.
+
+    \b
+    Example:
+      pipeline report
+      pipeline report runs/default runs/small-k
+    """
+    from eval.analysis import analyse, compare
+    from eval.page import write_page
+    from pipeline.console import say
+    from pipeline.evaluation import evaluate_run
+    from pipeline.hardware import claim_device
+    from pipeline.run import Run
+
+    opened = [Run(path) for path in [*([run] if run else []), *runs] or [Path(DEFAULT_RUN)]]
+    done = [evaluate_run(each, split, data, features, claim_device(device)) for each in opened]
+    rows, analysis = compare(done), analyse(done[0], images)
+    page = opened[0].path / ("report.html" if len(rows) == 1 else "comparison.html")
+    write_page(page, analysis, rows)
+    if not all(card["picture"] for card in analysis["gallery"]):
+        say("Some pictures were not found. If their folder has moved, name it with --images.")
+    lines = [f"{row['overall']:6.2f}  {row['run']}  {row['difference'] or ''}" for row in rows]
+    result = {"report": str(page), "overall": rows[0]["overall"]}
+    result["other_image"] = analysis["other_image"]
+    result["runs"] = [
+        {"run": row["run"], "overall": row["overall"], "difference": gap and gap._asdict()}
+        for row in rows
+        for gap in [row["difference"]]
+    ]
+    show(result, as_json, "\n".join([*lines, f"Open {page}"]))

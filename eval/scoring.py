@@ -41,7 +41,7 @@ def score_run(
     each: bool,
     device: str,
 ) -> dict[str, Any]:
-    from eval.evaluation import evaluate_run
+    from pipeline.evaluation import evaluate_run
     from pipeline.hardware import claim_device
 
     done = evaluate_run(run, split_name, data, features, claim_device(device))
@@ -54,9 +54,18 @@ def score_run(
 
 
 def _result(split: Split, answers: list[str], file: Path, rule: str, each: bool) -> dict[str, Any]:
-    unscored = {"overall": None, "perAnswerType": {}, "perQuestionType": {}, "rule": None}
+    unscored: dict[str, Any] = {
+        "overall": None,
+        "perAnswerType": {},
+        "perQuestionType": {},
+        "rule": None,
+    }
     scores = summarize(split, answers, rule, each) if split.answered else unscored
     return scores | {"questions": len(split), "split": split.name, "results": str(file)}
+
+
+def rule_in_words(rule: str) -> str:
+    return " and ".join(RULES[part] for part in rule.split("+"))
 
 
 def as_table(result: dict[str, Any]) -> str:
@@ -69,9 +78,7 @@ def as_table(result: dict[str, Any]) -> str:
         if result[key]:
             rows = (f"  {name:<{width}}{value:6.2f}" for name, value in result[key].items())
             lines += [title, *rows, ""]
-    lines.append(
-        f"{heading}, scored by {' and '.join(map(RULES.__getitem__, result['rule'].split('+')))}"
-    )
+    lines.append(f"{heading}, scored by {rule_in_words(result['rule'])}")
     lines.append(f"  {'overall':<{width}}{result['overall']:6.2f}")
     if result.get("trained_on"):
         lines.append(

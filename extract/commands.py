@@ -1,6 +1,7 @@
-"""extract, verify, import and export. Heavy imports wait until a command runs."""
+"""extract, verify, import, export and download. Heavy imports wait until a command runs."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from pipeline.options import PATH, show
 @options.features()
 @options.storage
 @click.option("--attention", type=PATH, metavar="RUN", help="Use a finetune run's self-attention.")
+@click.option("--workers", type=click.IntRange(1), help="Start this many dask workers here.")
+@click.option("--scheduler", metavar="ADDRESS", help="Use a running dask cluster.")
 @options.preset
 @options.device
 @options.as_json
@@ -22,6 +25,8 @@ def extract(
     images: Path,
     features: str,
     attention: Path | None,
+    workers: int | None,
+    scheduler: str | None,
     preset: str | None,
     device: str,
     as_json: bool,
@@ -34,24 +39,34 @@ def extract(
       pipeline extract --images coco/
     """
     from extract.extraction import extract_folder
-    from extract.request import Request, plan_store, plan_tuned_store
+    from extract.request import Request, auto_precision, plan_store, plan_tuned_store
     from extract.scan import find_images, report_failures
     from pipeline.console import say
     from pipeline.hardware import claim_device
     from pipeline.run import Run
+    from pipeline.store.folder import open_folder
 
-    found, store, where = find_images(images), Path(features), claim_device(device)
+    if workers and scheduler:
+        raise click.UsageError("Give --workers or --scheduler, not both.")
+    found, store, cluster = find_images(images), open_folder(features), None
+    where = claim_device("cpu" if scheduler else device)
+    if workers or scheduler:
+        from extract.cluster import Cluster
+
+        cluster = Cluster(workers, scheduler, device)
+    auto = cluster.precision if cluster and scheduler else partial(auto_precision, where)
     if attention is None:
-        layout, weights = plan_store(Request.of(backbone, preset), store, where)
+        layout, weights = plan_store(Request.of(backbone, preset), store, auto)
     else:
-        layout, weights = plan_tuned_store(backbone, preset, Run(attention), store, where)
-    outcome = extract_folder(found, store, layout, weights, where)
+        layout, weights = plan_tuned_store(backbone, preset, Run(attention), store, auto)
+    outcome = extract_folder(found, store, layout, weights, where, cluster)
     report_failures(outcome.failed)
     result = {
         "extracted": outcome.extracted,
         "skipped": outcome.skipped,
         "failed": [failure._asdict() for failure in outcome.failed],
         "features": features,
+        "seconds": outcome.seconds,
     }
     show(result, as_json, _counts(result, "Extracted") + f", {len(outcome.failed):,} failed.")
     if outcome.failed:
@@ -76,9 +91,10 @@ def verify(features: str, as_json: bool) -> None:
       pipeline verify --features features.zarr
     """
     from extract.verification import verify_store
+    from pipeline.store.folder import open_folder
     from pipeline.store.layout import MEND
 
-    result = verify_store(Path(features))
+    result = verify_store(open_folder(features))
     lines = [f"{features}: {result['images']:,} images in {result['shards']:,} sound shards."]
     lines += [f"Damaged: {problem}" for problem in result["damaged"]]
     if result["unfinished"]:
@@ -112,8 +128,9 @@ def import_(
     """
     from extract.importing import import_files
     from pipeline.console import say
+    from pipeline.store.folder import open_folder
 
-    imported, skipped = import_files(files, Path(features), storage, max_boxes)
+    imported, skipped = import_files(files, open_folder(features), storage, max_boxes)
     result = {"imported": imported, "skipped": skipped, "features": features}
     show(result, as_json, _counts(result, "Imported") + ".")
     say(f"Next: pipeline train{options.unless_default('--features', features)}")
@@ -135,3 +152,42 @@ def export(file: Path, features: str, as_json: bool) -> None:
 
     count = export_hdf5(FeatureStore.open(features), file)
     show({"exported": count, "file": str(file)}, as_json, f"Exported {count:,} images to {file}.")
+
+
+@click.command()
+@click.argument("dataset", type=click.Choice(["vqa2", "vqa1"]))
+@click.option(
+    "--split",
+    "splits",
+    multiple=True,
+    type=click.Choice(["train", "val", "test"]),
+    default=["train", "val"],
+    help="May be repeated.  [default: train and val]",
+)
+@click.option("--folder", type=PATH, default=".", help="Where vqa/ and coco/ go.  [default: .]")
+@click.option("--no-images", is_flag=True, help="Questions and annotations only.")
+@click.option("--mirror", metavar="URL", help="A server that holds the same zip files.")
+@options.as_json
+def download(
+    dataset: str,
+    splits: tuple[str, ...],
+    folder: Path,
+    no_images: bool,
+    mirror: str | None,
+    as_json: bool,
+) -> None:
+    """Fetch VQA's questions and annotations into vqa/, and COCO's images into coco/.
+
+    \b
+    Example:
+      pipeline download vqa2 --split train --split val
+    """
+    from extract.downloads import archives, download_all
+    from pipeline.console import say
+
+    wanted = archives(dataset, splits, not no_images, mirror)
+    fetched = download_all(wanted, folder)
+    skipped = len(wanted) - len(fetched)
+    text = f"Unpacked {len(fetched)} archives into {folder}; {skipped} were already there."
+    show({"downloaded": fetched, "skipped": skipped, "folder": str(folder)}, as_json, text)
+    say(f"Next: pipeline extract{options.unless_default('--images', folder / 'coco')}")

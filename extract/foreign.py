@@ -16,5 +16,5 @@ class Foreign(NamedTuple):
     channels: int
     locations: int
     grid: tuple[int, int] | None
-    count: int | None  # of images, where known without reading them
+    total: int | None  # of images, where known without reading them
     items: Callable[[], Iterator[Item]]

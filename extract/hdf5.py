@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extract.foreign import Foreign, Item
-from extract.scan import content_key
 from pipeline.console import Progress, human_bytes, say
 from pipeline.errors import PipelineError
 from pipeline.files import replacing
+from pipeline.images import content_key
 from pipeline.questions.matching import image_number
 from pipeline.store.reader import FeatureStore
 from pipeline.threads import map_ahead

@@ -15,13 +15,14 @@ from pipeline.console import Progress
 from pipeline.errors import PipelineError
 from pipeline.store.catalogue import Entry
 from pipeline.store.coding import encode
+from pipeline.store.folder import Folder
 from pipeline.store.identity import Import
 from pipeline.store.layout import Layout
 from pipeline.store.writer import StoreWriter, writing
 
 
 def import_files(
-    files: Sequence[Path], store: Path, storage: Any, max_boxes: int
+    files: Sequence[Path], store: Folder, storage: Any, max_boxes: int
 ) -> tuple[int, int]:
     """Return how many images were imported, and how many the store already had."""
     opened = [open_hdf5(f) if h5py.is_hdf5(f) else open_tsv(f, max_boxes) for f in files]
@@ -41,7 +42,7 @@ def import_files(
 
 def _stream(file: Path, foreign: Foreign, writer: StoreWriter) -> list[str]:
     origin, entries = printable(file.resolve()), dict[str, Entry]()
-    with Progress(file.name, foreign.count, "images") as progress:
+    with Progress(file.name, foreign.total, "images") as progress:
         for name, key, load in foreign.items():
             if entries.setdefault(name, Entry(key, origin, "")).key != key:
                 raise PipelineError(f"{file} has the image {name} twice, with different features.")

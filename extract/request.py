@@ -1,5 +1,6 @@
 """From a user's backbone options to the identity and weights of a store."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,9 +16,10 @@ from pipeline.images import PREPROCESSING
 from pipeline.presets import preset
 from pipeline.run import Run
 from pipeline.run_weights import attention_weights, backbone_weights
+from pipeline.store.folder import Folder
 from pipeline.store.identity import Extraction
-from pipeline.store.layout import WEIGHTS, Layout, is_store, read_layout
-from pipeline.store.reader import checked_weights
+from pipeline.store.layout import Layout, is_store, read_layout
+from pipeline.store.reader import stored_weights
 from pipeline.tensors import Tensors, tensors_hash
 
 DEFAULTS = {"backbone": "resnet50", "stage": 3, "size": 224, "precision": "auto"}
@@ -42,10 +44,15 @@ class Request:
         return cls(**values)
 
 
+def auto_precision(device: torch.device) -> str:
+    # float16 has three more bits than bfloat16, and a ResNet's values fit its range.
+    return "fp16" if device.type == "cuda" else "bf16" if has_bf16(device) else "fp32"
+
+
 def plan_store(
     request: Request,
-    store: Path,
-    device: torch.device,
+    store: Folder,
+    auto: Callable[[], str],
     weights: Tensors | None = None,
     cut: Place | None = None,
     attention: str | None = None,
@@ -55,11 +62,8 @@ def plan_store(
     made = existing.identity if existing and isinstance(existing.identity, Extraction) else None
     cut = cut or end_of(request.backbone, request.stage)
     precision: Any = request.precision
-    if precision == "auto" and made:
-        precision = made.precision
-    elif precision == "auto":
-        # float16 has three more bits than bfloat16, and a ResNet's values fit its range.
-        precision = "fp16" if device.type == "cuda" else "bf16" if has_bf16(device) else "fp32"
+    if precision == "auto":
+        precision = made.precision if made else auto()
     # A store's own copy serves for a published name, so adding to it needs no network.
     if (
         weights is None
@@ -70,7 +74,7 @@ def plan_store(
         and not Path(request.weights).expanduser().exists()
     ):
         with suppress(PipelineError):
-            weights = checked_weights(store / WEIGHTS, made.weights, "")
+            weights = stored_weights(store, made)
     weights = through(weights or load_weights(request.backbone, request.weights), cut)
     storage: Any = request.storage
     identity = Extraction(
@@ -87,7 +91,11 @@ def plan_store(
 
 
 def plan_tuned_store(
-    options: dict[str, Any], preset_name: str | None, run: Run, store: Path, device: torch.device
+    options: dict[str, Any],
+    preset_name: str | None,
+    run: Run,
+    store: Folder,
+    auto: Callable[[], str],
 ) -> tuple[Layout, Tensors]:
     """As `plan_store`, through the self-attention that a `finetune` run has learnt."""
     tuning, cached = run.manifest.tuning, run.manifest.identity
@@ -116,4 +124,4 @@ def plan_tuned_store(
             f"{request.stage}. Leave --stage out."
         )
     weights = backbone_weights(run) | attention_weights(run)
-    return plan_store(request, store, device, weights, attention=tuning.blocks)
+    return plan_store(request, store, auto, weights, attention=tuning.blocks)

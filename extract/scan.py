@@ -1,6 +1,5 @@
 """Finding the images under a folder, and learning which are new."""
 
-import hashlib
 import os
 from collections import deque
 from collections.abc import Container, Mapping, Sequence
@@ -9,7 +8,7 @@ from typing import NamedTuple
 
 from pipeline.console import Progress, say
 from pipeline.errors import PipelineError, examples
-from pipeline.images import BadImageError, read_image
+from pipeline.images import BadImageError, content_key, read_image
 from pipeline.store.catalogue import Entry
 from pipeline.threads import map_ahead
 
@@ -87,10 +86,6 @@ def _is_picture(path: Path) -> bool:
             return file.read(8).startswith(SIGNATURES)
     except OSError:
         return False
-
-
-def content_key(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
 
 
 def identify(

@@ -16,9 +16,12 @@ COMMANDS = {
     "eval": ("eval.commands:evaluate", "Score a run, or a results file, on a split."),
     "ask": ("eval.commands:ask", "Answer a question about a picture."),
     "finetune": ("train.commands:finetune", "Train self-attention inside the frozen ResNet."),
+    "report": ("eval.commands:report", "Write an HTML page about a run, or compare runs."),
+    "ablate": ("train.commands:ablate", "Run a table of variants over several seeds."),
     "verify": ("extract.commands:verify", "Check every byte of a feature store."),
     "import": ("extract.commands:import_", "Read bottom-up TSV or HDF5 features into a store."),
     "export": ("extract.commands:export", "Write a store as pytorch-vqa's HDF5."),
+    "download": ("extract.commands:download", "Fetch VQA's questions and COCO's images."),
     "demo": ("pipeline.demo.command:demo", "Draw a small data set and run the three stages."),
 }
 CONTINUE = "Finished work is kept: the same command continues it."

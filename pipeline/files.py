@@ -54,6 +54,13 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def second_writer(folder: object) -> PipelineError:
+    return PipelineError(
+        f"Another command is writing {folder} and holds its lock. "
+        "Wait for it to finish, or choose another path."
+    )
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Be the only writer of `folder`. The lock dies with the process, so none is ever stale."""
@@ -64,10 +71,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except Timeout:
-        raise PipelineError(
-            f"Another command is writing {folder} and holds its lock. "
-            "Wait for it to finish, or choose another path."
-        ) from None
+        raise second_writer(folder) from None
     try:
         for leftover in folder.glob(f".*{PARTIAL}"):
             leftover.unlink()

@@ -1,5 +1,6 @@
 """From an image file to the pixels that the backbone sees. `extract` and `ask` share this."""
 
+import hashlib
 import io
 import stat
 import warnings
@@ -34,6 +35,11 @@ def read_image(path: Path) -> bytes:
     except OSError as error:
         reason = "a broken link" if path.is_symlink() and not path.exists() else error.strerror
         raise BadImageError(f"cannot be read ({reason})") from error
+
+
+def content_key(content: bytes) -> str:
+    """What a store keys its rows by."""
+    return hashlib.sha256(content).hexdigest()[:32]
 
 
 def decode(content: bytes) -> Image.Image:

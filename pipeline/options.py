@@ -34,6 +34,7 @@ def features(default: str | None = DEFAULT_STORE) -> Decorator:
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 device = click.option("--device", default="auto", help="auto (default), cpu, cuda or cuda:N.")
+split = click.option("--split", default="val", help="train, val, test or test-dev.  [default: val]")
 preset = click.option("--preset", metavar="NAME", help="A row of a paper's table: docs/papers.md.")
 data = click.option(
     "--data",

@@ -79,11 +79,24 @@ class Answer(dict):
 class Explanation(NamedTuple):
     """The answers to one question, and where the model looked. None marks a part that it lacks."""
 
+    question: str
     answers: list[Answer]
     words: list[str]
     attention: NDArray | None  # (rows, columns), summing to 1
     word_weights: dict[str, NDArray] | None  # for each scale, (words,)
     related: NDArray | None  # (rows, columns): the relations of the most attended location
+
+    def plot(self, image: Picture, path: str | os.PathLike[str]) -> None:
+        """Draw the maps over `image`, the picture that was asked about, into a file."""
+        from pipeline.plot import draw
+
+        if (
+            not isinstance(image, Image.Image)
+            and Path(path).exists()
+            and Path(path).samefile(image)
+        ):
+            raise PipelineError(f"The plot would replace the picture {image}. Choose another name.")
+        draw(Path(path), open_picture(image), self)
 
 
 class TrainedRun:
@@ -163,7 +176,7 @@ class TrainedRun:
                 Answer(answer=self.vocabulary.answers[n], probability=float(chances[at, n]))
                 for n in ranked[at]
             ]
-            explained.append(Explanation(answers, words, attention, by_scale, related))
+            explained.append(Explanation(question, answers, words, attention, by_scale, related))
         return explained
 
     def _batch(self, pictures: Sequence[Picture], questions: list[str], images: Grouping) -> Batch:

@@ -20,6 +20,7 @@ PAPER = {
     "rule": "2016",
     "location_positions": False,
     "normalize": "unit",
+    "feature_noise": 0.0,
     "warmup_steps": 0,
     "average_steps": 0,
 }

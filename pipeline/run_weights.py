@@ -13,8 +13,8 @@ from pipeline.hardware import DTYPES, has_bf16
 from pipeline.models.network import Network, Shape
 from pipeline.run import BACKBONE, BEST, RESTORE, VOCABULARY, Manifest, Run
 from pipeline.store.identity import Extraction, describe
-from pipeline.store.reader import FeatureStore, checked_weights
-from pipeline.tensors import Tensors, load_tensors
+from pipeline.store.reader import FeatureStore
+from pipeline.tensors import Tensors, checked_tensors, load_tensors
 from pipeline.vocabulary import Vocabulary
 
 
@@ -23,8 +23,8 @@ def load_vocabulary(run: Run) -> Vocabulary:
 
 
 def backbone_weights(run: Run) -> Tensors:
-    expected = run.manifest.backbone_hash
-    return checked_weights(run.path / BACKBONE, expected, RESTORE) if expected else {}
+    file, expected = run.path / BACKBONE, run.manifest.backbone_hash
+    return checked_tensors(file.read_bytes, expected, str(file), RESTORE) if expected else {}
 
 
 def best_weights(run: Run) -> Tensors:

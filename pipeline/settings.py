@@ -24,9 +24,10 @@ Share = Annotated[float, Meta(ge=0, lt=1)]
 class ModelSettings(Struct, frozen=True):
     model: Literal["relation", "updown"] = "relation"
     image: bool = True  # false answers from the question alone
-    normalize: Literal["none", "unit", "rms"] = "rms"
+    normalize: Literal["none", "unit", "standard"] = "standard"
     location_positions: bool = True
     dropout: Share | None = None
+    feature_noise: Annotated[float, Meta(ge=0)] | None = None
     classifier_width: Annotated[int, Meta(ge=1, le=65536)] = 1024
     # The relation model's ablations. No scales at all is the baseline of its Table 1.
     scales: tuple[Count | Literal["all"], ...] = (7, 13, "all")
@@ -45,11 +46,11 @@ class ModelSettings(Struct, frozen=True):
 class Recipe(Struct, frozen=True):
     splits: Annotated[tuple[str, ...], Meta(min_length=1)] = ("train",)
     answers: Count = 3000
-    word_vectors: str = "none"
+    word_vectors: str = "minilm"
     rule: Literal["2021", "2016"] = "2021"
     loss: Literal["softmax", "binary"] = "softmax"
     optimizer: Literal["amsgrad", "adamax"] = "amsgrad"
-    learning_rate: Annotated[float, Meta(gt=0)] = 7e-4
+    learning_rate: Annotated[float, Meta(gt=0)] | None = None
     warmup_steps: Annotated[int, Meta(ge=0)] | None = None
     average_steps: Annotated[int, Meta(ge=0)] | None = None
     batch_size: Count | None = None
@@ -81,10 +82,7 @@ def gather(
     """What the user asked for. Later sources win: preset, file, --set, named options."""
     given = list(preset(preset_name).settings.items()) if preset_name else []
     if config is not None:
-        try:
-            given += _flatten(tomllib.loads(decode_text(read_bytes(config), config)))
-        except tomllib.TOMLDecodeError as error:
-            raise PipelineError(f"{config} is not valid TOML: {error}.") from None
+        given += _flatten(read_toml(config))
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals:
@@ -92,6 +90,13 @@ def gather(
         given.append((key, value.strip()))
     given += [(key, value) for key, value in options.items() if value is not None]
     return dict(parse(key, value) for key, value in given)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(decode_text(read_bytes(path), path))
+    except tomllib.TOMLDecodeError as error:
+        raise PipelineError(f"{path} is not valid TOML: {error}.") from None
 
 
 def _flatten(table: Mapping[str, Any]) -> list[tuple[str, Any]]:

@@ -1,32 +1,27 @@
 """Named tensors on disk, always as safetensors: reading one can never run code."""
 
-import errno
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load, save
 from torch import Tensor
 
 from pipeline.errors import PipelineError
-from pipeline.files import replacing
+from pipeline.files import write_bytes
 
 Tensors = dict[str, Tensor]
 
 
+def serialize(tensors: Mapping[str, Tensor], note: str = "") -> bytes:
+    plain = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
+    return save(plain, metadata={"note": note})
+
+
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "") -> None:
-    with replacing(path) as partial:
-        partial.touch()
-        mode = partial.stat().st_mode
-        try:
-            plain = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
-            save_file(plain, partial, metadata={"note": note})
-        except SafetensorError as error:
-            code = errno.ENOSPC if "No space left" in str(error) else errno.EIO
-            raise OSError(code, str(error)) from error
-        partial.chmod(mode)  # safetensors makes its files private, whatever the umask
+    write_bytes(path, serialize(tensors, note))
 
 
 def load_tensors(path: Path, mend: str) -> tuple[Tensors, str]:
@@ -38,6 +33,16 @@ def load_tensors(path: Path, mend: str) -> tuple[Tensors, str]:
             return tensors, (file.metadata() or {}).get("note", "")
     except (SafetensorError, OSError) as error:
         raise PipelineError(f"Cannot read {path} as safetensors ({error}). {mend}") from error
+
+
+def checked_tensors(read: Callable[[], bytes], expected_hash: str, name: str, mend: str) -> Tensors:
+    try:
+        tensors = load(read())
+    except (SafetensorError, FileNotFoundError) as error:
+        raise PipelineError(f"{name} is missing or damaged. {mend}") from error
+    if tensors_hash(tensors) != expected_hash:
+        raise PipelineError(f"{name} fails its checksum. {mend}")
+    return tensors
 
 
 def tensors_hash(tensors: Mapping[str, Tensor]) -> str:

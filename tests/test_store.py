@@ -21,6 +21,7 @@ from pipeline.files import locked
 from pipeline.store import layout
 from pipeline.store.catalogue import Entry
 from pipeline.store.coding import encode
+from pipeline.store.folder import open_folder
 from pipeline.store.identity import Import
 from pipeline.store.writer import writing
 
@@ -57,7 +58,7 @@ def test_real_photos_are_close_to_torchvision_small_and_open_with_zarr(shared):
     weights = load_weights("resnet50", "timm/resnet50.tv_in1k")
     expected = reference.resnet("resnet50", weights, 3, torch.from_numpy(np.stack(photos)))
     assert max(map(relative_error, store.read(names), expected)) < 0.005
-    files = [f for f in store.path.rglob("*") if f.is_file() and f.name != layout.WEIGHTS]
+    files = [f for f in Path(store.path).rglob("*") if f.is_file() and f.name != layout.WEIGHTS]
     assert len(store) * 196 * 1024 * 2 / sum(f.stat().st_size for f in files) > 3.5
 
 
@@ -82,7 +83,9 @@ def test_whatever_is_written_reads_back(tmp_path_factory, lengths, storage, scal
     path, written = tmp_path_factory.mktemp("store"), {}
     torch.manual_seed(seed)
     for visit in lengths:
-        with writing(path, layout.Layout(1, Import(3, 5, None, storage), 2, None)) as writer:
+        with writing(
+            open_folder(path), layout.Layout(1, Import(3, 5, None, storage), 2, None)
+        ) as writer:
             for length in visit:
                 name = str(len(written))
                 written[name] = torch.randn(length, 3) * scale

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -10,7 +11,7 @@ import torch
 from pipeline.errors import PipelineError
 from pipeline.files import write_bytes
 from pipeline.models.network import Network
-from pipeline.run import BEST, LAST, METRICS, RESTORE, WORD_VECTORS, Run
+from pipeline.run import BEST, LAST, METRICS, RESTORE, Run
 from pipeline.tensors import load_tensors, prefixed, save_tensors, under
 
 
@@ -39,11 +40,12 @@ class Position(msgspec.Struct):
 class State:
     """The network, its running average, the optimiser and the position."""
 
-    def __init__(self, run: Run, network: Network) -> None:
+    def __init__(self, run: Run, network: Network, initialize: Callable[[Network], None]) -> None:
+        """`initialize` is called unless there is a checkpoint to load."""
         self._path, recipe = run.path, run.manifest.recipe
         self.network, self.position = network, Position()
-        vectors = load_tensors(run.path / WORD_VECTORS, RESTORE)[0]["vectors"]
-        network.embedding.load_state_dict({"weight": vectors})
+        if not (run.path / LAST).exists():
+            initialize(network)
         #: The network that is validated and kept.
         self.average = copy.deepcopy(network) if recipe.average_steps else network
         self.optimizer: torch.optim.Optimizer

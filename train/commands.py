@@ -1,4 +1,4 @@
-"""train and finetune. Heavy imports wait until a command runs."""
+"""train, finetune and ablate. Heavy imports wait until a command runs."""
 
 from pathlib import Path
 from typing import Any
@@ -113,3 +113,57 @@ def _report(result: dict[str, Any], as_json: bool, following: str) -> dict[str, 
     options.show(result, as_json, text)
     say(f"Next: {following}")
     return result
+
+
+@click.command()
+@click.argument("table", metavar="table1|table2|figure4|FILE.toml")
+@click.option("--seeds", type=click.IntRange(1), default=3, help="How many.  [default: 3]")
+@options.split
+@options.features(None)
+@click.option(
+    "--runs",
+    type=options.PATH,
+    metavar="DIR",
+    default="runs/ablate",
+    help="Where the runs, the CSV and the plot go.  [default: runs/ablate]",
+)
+@settings
+def ablate(
+    table: str,
+    seeds: int,
+    split: str,
+    features: str | None,
+    runs: Path,
+    data: Path | None,
+    preset: str | None,
+    config: Path | None,
+    assignments: tuple[str, ...],
+    device: str,
+    as_json: bool,
+    **named: int | None,
+) -> None:
+    """Train a table of variants over several seeds, and compare each with the first.
+
+    \b
+    Example:
+      pipeline ablate table2 --seeds 3
+    """
+    from pipeline.settings import gather
+    from train.variants import load_table
+
+    shared, variants = load_table(table)
+    shared = gather(preset, None, []) | shared | gather(None, config, assignments, **named)
+
+    from pipeline.hardware import claim_device
+    from train import ablation
+    from train.ranks import Ranks
+
+    first, ranks = shared.get("seed", 0), Ranks(claim_device(device))
+    chosen = range(first, first + seeds)
+    rows = ablation.run_table(variants, shared, chosen, runs, split, data, features, ranks)
+    sheet, plot = (runs / f"{Path(table).stem}.{kind}" for kind in ("csv", "png"))
+    ablation.write_csv(sheet, rows)
+    ablation.write_plot(plot, rows)
+    note = "" if table.endswith(".toml") else "Published figures are the paper's, on VQA v1 val. "
+    text = f"{ablation.as_table(rows)}\n{note}Wrote {sheet} and {plot}."
+    options.show({"variants": rows, "csv": str(sheet), "plot": str(plot)}, as_json, text)

@@ -15,15 +15,17 @@ from pipeline.accuracy import summarize
 from pipeline.batches import Examples, shuffled_plan
 from pipeline.console import Progress, say
 from pipeline.errors import PipelineError
-from pipeline.models.network import Batch
+from pipeline.models.network import Batch, Network
 from pipeline.prediction import predict
-from pipeline.run import Run
+from pipeline.run import RESTORE, WORD_VECTORS, Run
 from pipeline.run_weights import build_network, load_vocabulary
+from pipeline.tensors import load_tensors
 from train.checkpoint import Position, State
 from train.preparation import Inputs
 from train.ranks import Ranks
 from train.targets import Targets
 
+CALIBRATION_IMAGES = 512
 # Reading the loss makes a GPU wait, so there it is read only now and then.
 GPU_STEPS_PER_LOOK = 32
 # Averaging reads every weight. Neighbouring steps are so alike that a few may be passed over.
@@ -41,8 +43,17 @@ class Trainer:
         if self.validation is not None and inputs.validation_images is not None:
             self.held = Examples(self.validation.table, inputs.validation_images, vocabulary, store)
         torch.manual_seed(self.recipe.seed)
-        self.state = State(run, build_network(run, vocabulary, ranks.device))
+        self.state = State(run, build_network(run, vocabulary, ranks.device), self._initialize)
         self.replica = ranks.wrap(self.state.network)
+
+    def _initialize(self, network: Network) -> None:
+        vectors = load_tensors(self.run.path / WORD_VECTORS, RESTORE)[0]["vectors"]
+        network.embedding.load_state_dict({"weight": vectors})
+        network.top.output.bias.detach().copy_(self.targets.prior())
+        one_each = np.unique(self.examples.images.of_question, return_index=True)[1]
+        sample = np.random.default_rng(self.recipe.seed).permutation(one_each)[:CALIBRATION_IMAGES]
+        batches = map(self.examples.batch, np.array_split(sample, -(-len(sample) // 16)))
+        network.calibrate(batch.to(self.ranks.device) for batch in batches)
 
     def train(self) -> Position:
         recipe, position = self.recipe, self.state.position
@@ -77,6 +88,7 @@ class Trainer:
 
     def _update(self, step: int) -> None:
         recipe, state = self.recipe, self.state
+        assert recipe.learning_rate
         # Constant after the warm-up, so more epochs extend a run. Averaging stands in for decay.
         rate = recipe.learning_rate * min(1, step / (recipe.warmup_steps or 1))
         state.optimizer.param_groups[0]["lr"] = rate
@@ -86,8 +98,8 @@ class Trainer:
             every = STEPS_PER_AVERAGE if span >= 2 * STEPS_PER_AVERAGE else 1
             if step % every == 0:
                 with torch.no_grad():
-                    pair = list(state.average.parameters()), list(state.network.parameters())
-                    torch._foreach_lerp_(*pair, min(1, every / span))
+                    average, latest = state.average.parameters(), state.network.parameters()
+                    torch._foreach_lerp_([*average], [*latest], min(1, every / span))
 
     def _learn_epoch(self) -> None:
         position, ranks = self.state.position, self.ranks
@@ -195,7 +207,8 @@ class Trainer:
             f"answers ({left_out:,} questions have none of them and are left out).\n"
             f"Batches of {recipe.batch_size} with up to {recipe.group_size} questions an image; "
             f"{recipe.loss} loss; {recipe.optimizer} at {recipe.learning_rate:g} after "
-            f"{recipe.warmup_steps} warm-up steps; dropout {model.dropout:g}; weights averaged "
+            f"{recipe.warmup_steps} warm-up steps; dropout {model.dropout:g}; feature noise "
+            f"{model.feature_noise:g}; weights averaged "
             f"over {recipe.average_steps} steps; {stop}."
         )
         if position.history or position.step:

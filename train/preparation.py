@@ -180,7 +180,8 @@ def start(
 
 
 def _links(path: Path, inputs: Inputs) -> dict[str, Any]:
+    store = inputs.store.path
     return {
         "data": Link.to(inputs.questions.anchor, path),
-        "store": Link.to(inputs.store.path, path),
+        "store": store if "://" in store else Link.to(Path(store), path),
     }

@@ -3,6 +3,9 @@
 import math
 from typing import Any
 
+# Regularisation is full up to the first number of questions, and has faded out by the second.
+SMALL, LARGE = 6_000, 100_000
+
 
 def derive(settings: dict[str, Any], questions: int, through_backbone: bool) -> dict[str, Any]:
     """Fill in every setting that is None."""
@@ -12,14 +15,19 @@ def derive(settings: dict[str, Any], questions: int, through_backbone: bool) -> 
         if chosen[key] is None:
             chosen[key] = value
 
+    small = min(1, max(0, math.log(LARGE / questions) / math.log(LARGE / SMALL)))
     largest = 128 if through_backbone else 512  # the ResNet's activations take the memory
     default("batch_size", min(largest, max(8, 2 ** round(math.log2(questions) / 2))))
-    default("group_size", min(8, max(1, chosen["batch_size"] // 8)))
-    steps = math.ceil(questions / chosen["batch_size"])
-    default("dropout", 0.3 if questions < 100_000 else 0.1)
+    batch = chosen["batch_size"]
+    steps = math.ceil(questions / batch)
+    default("group_size", min(8, max(1, batch // 8)))
+    rate = 7e-4 + small * (2e-3 - 7e-4)  # from the relation paper's, to what small data prefers
+    default("learning_rate", round(rate * min(1, batch / 64) ** 0.5, 5))
+    default("dropout", round(0.1 + 0.2 * small, 2))
+    default("feature_noise", round(0.5 * small, 2))
     default("warmup_steps", min(steps, 500))
-    default("average_steps", 2 * steps)
+    default("average_steps", min(3 * steps, 1000))
     # Naming a number of epochs asks for exactly that many.
-    default("patience", max(3, math.ceil(150 / steps)) if chosen["epochs"] is None else 0)
-    default("epochs", max(20, math.ceil(600 / steps)))
+    default("patience", max(4, math.ceil(300 / steps)) if chosen["epochs"] is None else 0)
+    default("epochs", max(30, math.ceil(600 / steps)))
     return chosen

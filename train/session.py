@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import msgspec
 import torch
 
 from extract.extraction import extract_folder
-from extract.request import Request, plan_store
+from extract.request import Request, auto_precision, plan_store
 from extract.scan import find_images, report_failures
 from pipeline.backbone.layout import before, format_blocks, parse_blocks
 from pipeline.backbone.weights import load_weights
@@ -22,6 +23,7 @@ from pipeline.questions.discovery import find_data
 from pipeline.run import CACHE, Run, Tuning, is_run
 from pipeline.run_weights import backbone_weights
 from pipeline.settings import DEFAULTS, AttentionSettings
+from pipeline.store.folder import open_folder
 from pipeline.store.identity import Extraction
 from pipeline.store.reader import FeatureStore
 from pipeline.tensors import Tensors
@@ -74,9 +76,10 @@ def finetune_run(
 
     def fill_cache() -> None:
         cut = before(request.backbone, blocks[0])
-        layout, kept = plan_store(request, path / CACHE, ranks.device, weights, cut)
+        cache, auto = open_folder(path / CACHE), partial(auto_precision, ranks.device)
+        layout, kept = plan_store(request, cache, auto, weights, cut)
         # A bad image stops the training only if a question asks about it.
-        report_failures(extract_folder(found, path / CACHE, layout, kept, ranks.device).failed)
+        report_failures(extract_folder(found, cache, layout, kept, ranks.device).failed)
 
     ranks.on_leader(fill_cache)
     inputs = Inputs.match(questions, FeatureStore(path / CACHE))

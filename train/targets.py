@@ -33,6 +33,11 @@ class Targets:
         #: The questions with an answer that the model can give.
         self.learnable = np.flatnonzero(self._counts)
 
+    def prior(self) -> Tensor:
+        """The logits of a model that knows only how common each answer is."""
+        share = torch.from_numpy(np.bincount(self._answers, self._weights) / len(self.learnable))
+        return share.logit(eps=1e-6) if self._binary else share.log()
+
     def loss(self, logits: Tensor, rows: NDArray) -> Tensor:
         """Summed over the questions."""
         owner, position = unroll(self._counts[rows])

@@ -1,4 +1,4 @@
-"""Pretrained word vectors: GloVe by name, or any file in its text format."""
+"""Pretrained word vectors: MiniLM's or GloVe by name, or any file in GloVe's text format."""
 
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -8,6 +8,8 @@ from typing import IO
 
 import numpy as np
 import torch
+from safetensors import safe_open
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from pipeline.console import say
@@ -16,12 +18,17 @@ from pipeline.hub import fetch
 
 WORD_UNITS = 300
 RANDOM_SCALE = 0.4  # the spread of GloVe's own values
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GLOVE = {"glove": "glove.6B", "glove.6b": "glove.6B", "glove.840b": "glove.840B.300d"}
 
 
 def initial_vectors(words: Sequence[str], source: str, seed: int) -> Tensor:
     """Pretrained where the source has the word, random elsewhere, and zero for unknown words."""
-    found = {} if source.lower() == "none" else read_vectors(_locate(source), set(words))
+    found = {}
+    if source.lower() == "minilm":
+        found = _minilm(words[1:])
+    elif source.lower() != "none":
+        found = read_vectors(_locate(source), set(words))
     units = len(next(iter(found.values()))) if found else WORD_UNITS
     random = torch.Generator().manual_seed(seed)
     vectors = torch.randn(len(words), units, generator=random) * RANDOM_SCALE
@@ -34,13 +41,29 @@ def initial_vectors(words: Sequence[str], source: str, seed: int) -> Tensor:
     return vectors
 
 
+def _minilm(words: Sequence[str]) -> dict[str, np.ndarray]:
+    """The mean of each word's pieces in MiniLM's embedding table. Its encoder is not used."""
+    mend = "train from random word vectors with --set word_vectors=none"
+    tokenizer = Tokenizer.from_file(str(fetch(MINILM, "tokenizer.json", mend))).compile()
+    with safe_open(fetch(MINILM, "model.safetensors", mend), "np") as file:
+        table = file.get_tensor("embeddings.word_embeddings.weight")
+    table = table - table.mean(0)
+    table *= RANDOM_SCALE / table.std()
+    unknown, found = tokenizer.token_to_id("[UNK]"), {}
+    for word in words:
+        pieces = tokenizer.encode(word, add_special_tokens=False, padding=None).ids
+        if pieces and unknown not in pieces:
+            found[word] = table[pieces].mean(0)
+    return found
+
+
 def _locate(source: str) -> Path:
     if source.lower() in GLOVE:
         mend = "pass a local copy as --set word_vectors=FILE, or --set word_vectors=none"
         return fetch("stanfordnlp/glove", f"{GLOVE[source.lower()]}.zip", mend)
     if not Path(source).expanduser().is_file():
         raise PipelineError(
-            f"There is no word vector file '{source}'. word_vectors takes a file, none, or one of "
+            f"There is no word vector file '{source}'. word_vectors takes a file, none, minilm,  "
             f"{', '.join(GLOVE)}."
         )
     return Path(source).expanduser()

@@ -24,7 +24,7 @@ class Encoder:
                 layer = SelfAttention(output_shape(architecture, place[0], extraction.size)[1])
                 layer.load_state_dict(under(f"{ATTENTION}{block_name(place)}.", weights))
                 attention[place] = layer
-        self.device = device
+        self.extraction, self.device = extraction, device
         network = Backbone(architecture, weights, None, extraction.cut, attention)
         # The fused kernels' ReLU turns NaN into 0, so bad weights are sought before fusing.
         with torch.no_grad():

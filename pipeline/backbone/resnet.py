@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ class Convolution(nn.Module):
 
     def __init__(self, layer: nn.Conv2d, weight: Tensor, bias: Tensor, relu: bool = True) -> None:
         super().__init__()
-        self.geometry = (list(layer.padding), list(layer.stride), [1, 1], layer.groups)
+        self.geometry: tuple[Any, ...] = (layer.padding, layer.stride, (1, 1), layer.groups)
         self.relu = relu
         self.fused = False
         self._packed: dict[bool, Tensor] = {}

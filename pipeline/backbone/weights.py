@@ -1,5 +1,6 @@
 """A ResNet's weights under torchvision's names: from the hub, from a file, or random."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -87,7 +88,9 @@ def _random(architecture: str) -> Tensors:
     generator, weights = torch.Generator().manual_seed(0), {}
     for name, shape in _expected(architecture).items():
         if len(shape) == 4:
-            weights[name] = torch.randn(shape, generator=generator) * (2 / shape[1:].numel()) ** 0.5
+            weights[name] = (
+                torch.randn(shape, generator=generator) * (2 / math.prod(shape[1:])) ** 0.5
+            )
         elif name.endswith(("weight", "running_var")):
             # Damped branches keep 50 residual sums inside float16's range.
             weights[name] = torch.full(shape, 0.3 if name.endswith("bn2.weight") else 1.0)

@@ -16,8 +16,7 @@ COLORS = {
     "purple": (150, 50, 190),
 }
 SHAPES = ("circle", "square", "triangle")
-# The axis of each relation, and which way along it the first thing lies.
-RELATIONS = {"left of": (0, -1), "right of": (0, 1), "above": (1, -1), "below": (1, 1)}
+RELATIONS = {"left of": (-1, 0), "right of": (1, 0), "above": (0, -1), "below": (0, 1)}
 
 
 class Thing(NamedTuple):
@@ -38,8 +37,8 @@ class Question(NamedTuple):
 
 
 def arrange(chance: random.Random) -> list[Thing]:
-    """One to four things, each in its own colour and its own cell of a grid."""
-    count, cell = chance.choice((1, 2, 2, 3, 3, 3, 4, 4)), SIDE / CELLS
+    """Two to four things, each in its own colour and its own cell of a grid."""
+    count, cell = chance.choice((2, 3, 4)), SIDE / CELLS
     cells = chance.sample([(x, y) for x in range(CELLS) for y in range(CELLS)], count)
     return [
         Thing(
@@ -81,17 +80,13 @@ def questions(things: list[Thing], chance: random.Random) -> Iterator[Question]:
     yield Question(
         f"How many {shape}s are there?", str(shapes.count(shape)), "count", "number", None
     )
-    # Only pairs in different rows or columns, where the answer is beyond doubt.
-    pairs = [
-        (a, b, relation, (a.cell[axis] - b.cell[axis]) * way > 0)
-        for a in things
-        for b in things
-        for relation, (axis, way) in RELATIONS.items()
-        if a.cell[axis] != b.cell[axis]
+    by_cell = {thing.cell: thing for thing in things}
+    neighbours = [
+        (thing, relation, by_cell[cell])
+        for thing in things
+        for relation, (right, down) in RELATIONS.items()
+        if (cell := (thing.cell[0] + right, thing.cell[1] + down)) in by_cell
     ]
-    for a, b, relation, holds in chance.sample(pairs, min(RELATIONS_ASKED, len(pairs))):
-        text = f"Is the {a.color} thing {relation} the {b.color} thing?"
-        yield Question(text, "yes" if holds else "no", "relation", "yes/no", None)
-
-
-RELATIONS_ASKED = 6
+    for thing, relation, other in neighbours:
+        text = f"What color is just {relation} the {thing.color} thing?"
+        yield Question(text, other.color, "relation", "other", other)

@@ -1,5 +1,6 @@
 """A whole model: what follows the cache's cut, from stored features to answer scores."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,6 +70,9 @@ class Network(nn.Module):
         self.top = TopDown(
             channels, self.question.units, s.classifier_width, shape.answers, s.dropout or 0
         )
+        if s.image and s.normalize == "standard":
+            self.top.expect_centred_features()
+        self.noise = s.feature_noise or 0
         self.backbone: Backbone | None = None
         self.modulated = False
 
@@ -78,19 +82,53 @@ class Network(nn.Module):
         self.backbone, self.modulated = backbone, modulated
 
     def forward(self, batch: Batch) -> Output:
-        device = batch.words.tokens.device.type
-        with torch.autocast(device, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+        with self._arithmetic():
             q, word_weights = self.question(self.embedding(batch.words.tokens), batch.words)
             if batch.features is None:
                 return Output(self.top(None, q), None, word_weights, None)
-            v, images = batch.features.decode(), batch.images
-            if self.backbone is not None:
-                side = round(v.shape[1] ** 0.5)
-                condition = Condition(q, images.owner) if self.modulated else None
-                v = self.backbone(v.to(self.dtype).unflatten(1, (side, side)), condition)
-                images = images.one_each() if self.modulated else images
-            v = self.locations(v, self.dtype)
+            v = self.locations(self._maps(batch, q), self.dtype)
+            images = batch.images.one_each() if self.modulated else batch.images
             related = None if self.relations is None else self.relations(v, batch.mask)
             attended, alpha = self.top.attention(v, batch.mask, related, q, images)
+            if self.training and self.noise:
+                attended = attended + self._noise(v, alpha)
             relations = None if related is None else related.R
             return Output(self.top(attended, q), alpha, word_weights, relations)
+
+    @torch.no_grad()
+    def calibrate(self, batches: Iterable[Batch]) -> None:
+        """Before the first step: measure the features, if they are to be standardised."""
+
+        def real_locations(batch: Batch) -> Tensor:
+            with self._arithmetic():
+                q, _ = self.question(self.embedding(batch.words.tokens), batch.words)
+                v = self._maps(batch, q)
+            return v.flatten(0, 1) if batch.mask is None else v[batch.mask]
+
+        if self.uses_image and self.locations.shift is not None:
+            self.locations.calibrate(map(real_locations, batches))
+
+    def _arithmetic(self) -> torch.autocast:
+        device = self.embedding.weight.device.type
+        return torch.autocast(device, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def _maps(self, batch: Batch, q: Tensor) -> Tensor:
+        assert batch.features is not None
+        v = batch.features.decode()
+        if self.backbone is None:
+            return v
+        side = round(v.shape[1] ** 0.5)
+        condition = Condition(q, batch.images.owner) if self.modulated else None
+        return self.backbone(v.to(self.dtype).unflatten(1, (side, side)), condition)
+
+    def _noise(self, v: Tensor, alpha: Tensor) -> Tensor:
+        """What independent noise at every location would leave in v̂, drawn at a K-th of the cost.
+
+        Even attention averages such noise away and sharp attention keeps it, so attention narrows
+        only where that pays. Otherwise it seeks out whatever identifies a training image.
+        """
+        C = self.locations.features
+        size = self.locations.length or v.detach()[..., :C].float().norm(dim=-1).mean()
+        sharpness = (alpha.square().sum(1, keepdim=True) * alpha.shape[1]).sqrt()
+        draw = torch.randn(len(alpha), v.shape[2], device=v.device)
+        return draw * sharpness * (self.noise * size / C**0.5)

@@ -13,6 +13,7 @@ from pipeline.models.gated_scores import gated_scores
 from pipeline.models.grouping import Grouping
 
 HIDDEN = 512
+CENTRED_GAIN = 3.0  # makes up for what averaging over locations cancels
 
 
 class Related(NamedTuple):
@@ -71,12 +72,21 @@ class TopDown(nn.Module):
         if channels is not None:
             self.attention = LocationAttention(channels, question_units)
             self.f_v = GatedTanh(channels, HIDDEN)
+        self.gain = 1.0
         self.f_q = GatedTanh(question_units, HIDDEN)
         self.dropout = nn.Dropout(dropout)
         self.hidden, self.output = nn.Linear(HIDDEN, width), nn.Linear(width, answers)
 
+    def expect_centred_features(self) -> None:
+        """Centred features average to almost nothing, and f_v(0) = 0 would silence the question.
+
+        With a bias, the model starts by answering from the question, and the image adjusts that.
+        """
+        self.gain = CENTRED_GAIN
+        nn.init.ones_(self.f_v.bias[:HIDDEN])
+
     def forward(self, attended: Tensor | None, q: Tensor) -> Tensor:
         fused = self.f_q(self.dropout(q))
         if attended is not None:
-            fused = fused * self.f_v(self.dropout(attended))
+            fused = fused * self.f_v(self.dropout(self.gain * attended))
         return self.output(self.dropout(self.hidden(fused).relu()))

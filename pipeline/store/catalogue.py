@@ -2,19 +2,19 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.console import Progress
-from pipeline.files import file_hash, replacing
+from pipeline.store.folder import Folder
 from pipeline.store.layout import INDEX, RECORDS, Layout
 from pipeline.threads import map_ahead
 
-UNREADABLE = (OSError, pa.ArrowException, KeyError, TypeError, ValueError)
+UNREADABLE = (KeyError, TypeError, ValueError)
 
 
 class Entry(NamedTuple):
@@ -34,45 +34,53 @@ class Record(NamedTuple):
     files: dict[str, tuple[int, str]]  # size and SHA-256
 
 
-def _write(path: Path, table: pa.Table) -> None:
-    with replacing(path) as partial, partial.open("wb") as file:
-        pq.write_table(table, file, write_page_checksum=True)
+def _write(store: Folder, name: str, table: pa.Table) -> None:
+    content = pa.BufferOutputStream()
+    pq.write_table(table, content, write_page_checksum=True)
+    store.write(name, content.getvalue().to_pybytes())
 
 
-def _read(path: Path) -> pa.Table:
-    content = pa.BufferReader(path.read_bytes())
-    return pq.ParquetFile(content, page_checksum_verification=True).read(use_threads=False)
+def _read(store: Folder, name: str) -> pa.Table:
+    """Raises ValueError for a file that is missing or damaged."""
+    try:
+        content = pa.BufferReader(store.read(name))
+    except FileNotFoundError as error:
+        raise ValueError(name) from error
+    try:
+        return pq.ParquetFile(content, page_checksum_verification=True).read(use_threads=False)
+    except (OSError, pa.ArrowException) as error:
+        raise ValueError(name) from error
 
 
-def read_index(store: Path) -> dict[str, Entry] | None:
+def read_index(store: Folder) -> dict[str, Entry] | None:
     """None when the index is missing or damaged."""
     try:
-        columns = _read(store / INDEX).to_pydict()
+        columns = _read(store, INDEX).to_pydict()
         entries = map(Entry, *(columns[field] for field in Entry._fields))
         return dict(zip(columns["name"], entries, strict=True))
     except UNREADABLE:
         return None
 
 
-def write_index(store: Path, index: Mapping[str, Entry]) -> None:
+def write_index(store: Folder, index: Mapping[str, Entry]) -> None:
     names = sorted(index)
     columns = {field: [getattr(index[name], field) for name in names] for field in Entry._fields}
     schema = pa.schema([(field, pa.string()) for field in ("name", *Entry._fields)])
-    _write(store / INDEX, pa.table({"name": names, **columns}, schema))
+    _write(store, INDEX, pa.table({"name": names, **columns}, schema))
 
 
-def record_path(store: Path, shard: int) -> Path:
-    return store / RECORDS / f"{shard:08d}.parquet"
+def record_name(shard: int) -> str:
+    return f"{RECORDS}/{shard:08d}.parquet"
 
 
-def write_record(store: Path, shard: int, record: Record) -> None:
+def write_record(store: Folder, shard: int, record: Record) -> None:
     table = pa.table({"key": record.keys, "row": record.rows, "locations": record.locations})
     table = table.replace_schema_metadata({"files": json.dumps(record.files)})
-    _write(record_path(store, shard), table)
+    _write(store, record_name(shard), table)
 
 
 def read_records(
-    store: Path, layout: Layout, thorough: bool
+    store: Folder, layout: Layout, thorough: bool
 ) -> tuple[dict[int, Record], dict[int, str]]:
     """Return the sound shards, and what is wrong with each of the others.
 
@@ -81,23 +89,27 @@ def read_records(
 
     def check(shard: int) -> Record | str:
         try:
-            table = _read(record_path(store, shard))
+            table = _read(store, record_name(shard))
             files = json.loads(table.schema.metadata[b"files"])
-            record = Record(*(table[c].to_pylist() for c in ("key", "row", "locations")), files)
+            columns = table.to_pydict()
+            record = Record(columns["key"], columns["row"], columns["locations"], files)
             expected = [(name, *files[name]) for name in layout.shard_files(shard)]
         except UNREADABLE:
-            return f"{record_path(store, shard).relative_to(store)} is unreadable"
+            return f"{record_name(shard)} is unreadable"
         for name, size, digest in expected:
-            if not (store / name).is_file():
+            if name not in sizes:
                 return f"{name} is missing"
-            if (found := (store / name).stat().st_size) != size:
+            if (found := sizes[name]) != size:
                 return f"{name} has {found:,} bytes instead of {size:,}"
-            if thorough and file_hash(store / name) != digest:
+            if thorough and store.checksum(name)[1] != digest:
                 return f"{name} fails its checksum"
         return record
 
-    shards = sorted(int(path.stem) for path in (store / RECORDS).glob(f"{'[0-9]' * 8}.parquet"))
-    threads = min(8, os.cpu_count() or 1) if thorough else 1
+    # Records first: each is written after its files, so a running writer cannot look like damage.
+    names = (re.fullmatch(rf"{RECORDS}/([0-9]+)\.parquet", name) for name in store.sizes(RECORDS))
+    shards = sorted(int(match[1]) for match in names if match)
+    sizes = {name: size for array in layout.arrays for name, size in store.sizes(array).items()}
+    threads = min(8, os.cpu_count() or 1)
     sound, damaged = {}, {}
     with Progress("Checking", len(shards), "shards") as progress:
         for shard, result in zip(shards, map_ahead(check, shards, threads, 64), strict=True):

@@ -1,14 +1,13 @@
 """The files of a store, and its description. docs/store.md documents the format."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import tensorstore
 
 from pipeline.errors import PipelineError
-from pipeline.files import write_json
+from pipeline.store.folder import Folder
 from pipeline.store.identity import Identity
 
 FORMAT = 1
@@ -69,11 +68,11 @@ class Layout(msgspec.Struct, frozen=True):
             "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
         }
 
-    def open_array(self, store: Path, array: str, rows: int) -> Any:
+    def open_array(self, store: Folder, array: str, rows: int) -> Any:
         """Open from this description, so that a writer growing the array disturbs no reader."""
         spec = {
             "driver": "zarr3",
-            "kvstore": {"driver": "file", "path": f"{store.absolute() / array}/"},
+            "kvstore": store.kvstore(array),
             "metadata": self.metadata(array, rows),
             # Zarr reads a lost chunk as zeros, which look like features. Store all; refuse holes.
             "store_data_equal_to_fill_value": True,
@@ -88,18 +87,18 @@ def row_bytes(identity: Identity) -> int:
     return values + 8 * identity.channels if identity.storage == "uint8" else 2 * values
 
 
-def is_store(store: Path) -> bool:
-    return (store / GROUP).is_file()
+def is_store(store: Folder) -> bool:
+    return GROUP in store.sizes()
 
 
-def read_layout(store: Path) -> Layout:
+def read_layout(store: Folder) -> Layout:
     if not is_store(store):
         raise PipelineError(
             f"There is no feature store at {store}. Make one with `pipeline extract --images DIR`, "
             "or name yours with --features."
         )
     try:
-        described = json.loads((store / GROUP).read_bytes())["attributes"]["pipeline"]
+        described = json.loads(store.read(GROUP))["attributes"]["pipeline"]
         if described["format"] > FORMAT:
             raise PipelineError(
                 f"{store} has store format {described['format']}, and this release reads up to "
@@ -108,11 +107,12 @@ def read_layout(store: Path) -> Layout:
         return msgspec.convert(described, Layout)
     except (ValueError, KeyError, TypeError) as error:
         raise PipelineError(
-            f"{store / GROUP} is damaged, or is not from this pipeline ({error}). "
+            f"{store}/{GROUP} is damaged, or is not from this pipeline ({error}). "
             "Restore it, or choose another --features path."
         ) from error
 
 
-def write_layout(store: Path, layout: Layout) -> None:
+def write_layout(store: Folder, layout: Layout) -> None:
     attributes = {"pipeline": msgspec.to_builtins(layout)}
-    write_json(store / GROUP, {"zarr_format": 3, "node_type": "group", "attributes": attributes})
+    group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+    store.write(GROUP, json.dumps(group, indent=2).encode())

@@ -11,23 +11,25 @@ from torch import Tensor
 from pipeline.errors import PipelineError, examples
 from pipeline.store.catalogue import read_index, read_records
 from pipeline.store.coding import Coded
+from pipeline.store.folder import Folder, open_folder
 from pipeline.store.identity import Extraction
 from pipeline.store.layout import INDEX, MEND, WEIGHTS, read_layout
-from pipeline.tensors import Tensors, load_tensors, tensors_hash
+from pipeline.tensors import Tensors, checked_tensors
 
 
 class FeatureStore:
     """The finished images of a store, as they stood when it was opened."""
 
-    def __init__(self, path: Path, thorough: bool = False) -> None:
-        self.path = path
-        self.layout = read_layout(path)
+    def __init__(self, address: str | os.PathLike[str], thorough: bool = False) -> None:
+        self.folder = folder = open_folder(address)
+        self.path = str(folder)
+        self.layout = read_layout(folder)
         self.identity = self.layout.identity
-        index = read_index(path)
+        index = read_index(folder)
         if index is None:
-            raise PipelineError(f"{path / INDEX} is missing or damaged. {MEND}")
+            raise PipelineError(f"{folder}/{INDEX} is missing or damaged. {MEND}")
         self.index = index
-        records, self.damaged = read_records(path, self.layout, thorough)
+        records, self.damaged = read_records(folder, self.layout, thorough)
         self._places = {
             key: place
             for record in records.values()
@@ -36,11 +38,11 @@ class FeatureStore:
         #: Paths relative to the images' folder.
         self.images = [name for name, entry in index.items() if entry.key in self._places]
         rows = (max(records, default=0) + 1) * self.layout.shard_rows
-        self._arrays = [self.layout.open_array(path, name, rows) for name in self.layout.arrays]
+        self._arrays = [self.layout.open_array(folder, name, rows) for name in self.layout.arrays]
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "FeatureStore":
-        return cls(Path(path))
+        return cls(path)
 
     def __len__(self) -> int:
         return len(self.images)
@@ -87,6 +89,10 @@ class FeatureStore:
             reads = [array[rows].read() for array in self._arrays]
             codes, *ranges = (torch.from_numpy(read.result()) for read in reads)
         except ValueError as error:
+            if "UNAVAILABLE" in str(error) or "ABORTED" in str(error):
+                raise PipelineError(
+                    f"{self.path} cannot be reached. Repeat the command when it is back."
+                ) from error
             raise self._damage(rows) from error
         mask = None if counts.min() == most else torch.arange(most) < torch.tensor(counts)[:, None]
         return Coded(codes[:, :most], ranges[0] if ranges else None), mask
@@ -95,7 +101,7 @@ class FeatureStore:
         """The backbone that made the features; empty for imported ones."""
         if not isinstance(self.identity, Extraction):
             return {}
-        return checked_weights(self.path / WEIGHTS, self.identity.weights, MEND)
+        return stored_weights(self.folder, self.identity)
 
     def _damage(self, rows: Iterable[int]) -> PipelineError:
         files = set()
@@ -110,8 +116,6 @@ class FeatureStore:
         )
 
 
-def checked_weights(path: Path, expected_hash: str, mend: str) -> Tensors:
-    weights, _ = load_tensors(path, mend)
-    if tensors_hash(weights) != expected_hash:
-        raise PipelineError(f"{path} fails its checksum. {mend}")
-    return weights
+def stored_weights(store: Folder, identity: Extraction) -> Tensors:
+    name = f"{store}/{WEIGHTS}"
+    return checked_tensors(lambda: store.read(WEIGHTS), identity.weights, name, MEND)

@@ -1,4 +1,4 @@
-"""A run's answers to a split. This is the half of `eval` that needs torch."""
+"""A run's answers to a split, for `eval`, `report` and `ablate`."""
 
 from dataclasses import dataclass
 from pathlib import Path

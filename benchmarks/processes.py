@@ -1,0 +1,46 @@
+"""Timing a command as a user meets it: in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any, NamedTuple
+
+
+class Timed(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    output: str
+
+    @property
+    def result(self) -> Any:
+        return json.loads(self.output)
+
+
+def python(*arguments: object, until: str | None = None) -> Timed:
+    """With `until`, stop the process at its first message that starts so."""
+    began, messages = time.perf_counter(), []
+    with tempfile.TemporaryFile("w+") as output:
+        command = [sys.executable, *map(str, arguments)]
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.PIPE, text=True)
+        assert process.stderr is not None
+        stopped = None
+        for line in process.stderr:
+            messages.append(line)
+            if until and line.startswith(until):
+                stopped = time.perf_counter()
+                process.kill()
+                break
+        _, status, usage = os.wait4(process.pid, 0)
+        if status and not stopped:
+            raise SystemExit(f"{' '.join(command)} failed:\n{''.join(messages)}")
+        output.seek(0)
+        return Timed(
+            (stopped or time.perf_counter()) - began, usage.ru_maxrss * 1024, output.read()
+        )
+
+
+def pipeline(*arguments: object, until: str | None = None) -> Timed:
+    return python("-m", "pipeline", *arguments, "--json", until=until)

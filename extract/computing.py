@@ -1,0 +1,91 @@
+"""From image files to coded features. One process and dask's workers share this."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from pipeline.backbone.encoder import Encoder
+from pipeline.console import Progress
+from pipeline.errors import PipelineError, examples
+from pipeline.images import BadImageError, content_key, decode, read_image, resized
+from pipeline.store.coding import Coded, encode
+from pipeline.store.writer import StoreWriter
+from pipeline.threads import map_ahead
+
+# Images of 224 px in one batch. A CPU is fastest while a batch's maps stay in its cache.
+CPU_BATCH, GPU_BATCH, LARGEST_BATCH = 4, 32, 64
+MAX_GPU_THREADS = 16
+
+
+class Job(NamedTuple):
+    key: str
+    name: str
+    path: str
+
+
+class Computed(NamedTuple):
+    keys: list[str]
+    coded: Coded | None  # None when no image could be decoded
+    reasons: dict[str, str]  # by key, for those that could not
+
+
+def in_batches(jobs: Sequence[Job], encoder: Encoder) -> list[Sequence[Job]]:
+    size = GPU_BATCH if encoder.device.type == "cuda" else CPU_BATCH
+    size = max(1, min(LARGEST_BATCH, int(size * (224 / encoder.extraction.size) ** 2)))
+    # A power of two divides a full shard, so workers make the same batches as one process does.
+    size = 1 << (size.bit_length() - 1)
+    return [jobs[start : start + size] for start in range(0, len(jobs), size)]
+
+
+def compute_batch(jobs: Sequence[Job], encoder: Encoder) -> Computed:
+    """From files to codes, on one core.
+
+    A thread for each core then overlaps decoding with the network, and no core waits for another
+    at the end of each layer.
+    """
+    torch.set_num_threads(1)
+    decoded, pixels, reasons = [], [], {}
+    for job in jobs:
+        try:
+            content = read_image(Path(job.path))
+            if content_key(content) != job.key:
+                raise BadImageError("changed while being extracted; run the command again")
+            pixels.append(resized(decode(content), encoder.extraction.size))
+            decoded.append(job)
+        except BadImageError as error:
+            reasons[job.key] = str(error)
+    if not decoded:
+        return Computed([], None, reasons)
+    coded = encode(encoder(np.stack(pixels)), encoder.extraction.storage).to("cpu")
+    if bad := [job.name for job, ok in zip(decoded, coded.finite(), strict=True) if not ok]:
+        raise PipelineError(
+            f"The features of {examples(bad)} are not finite, so extraction stopped; finished "
+            "shards are kept. Check the weights, or extract into a new store with "
+            "--precision fp32 and --storage uint8."
+        )
+    return Computed([job.key for job in decoded], coded, reasons)
+
+
+def compute_here(
+    encoder: Encoder, jobs: Sequence[Job], writer: StoreWriter, progress: Progress
+) -> dict[str, str]:
+    """Add the jobs to the store. Return the reason for each key that failed."""
+    cores, reasons = torch.get_num_threads(), dict[str, str]()
+    threads = min(cores, MAX_GPU_THREADS) if encoder.device.type == "cuda" else cores
+    batches = in_batches(jobs, encoder)
+    results = map_ahead(lambda batch: compute_batch(batch, encoder), batches, threads, 2 * threads)
+    try:
+        with closing(results):
+            for keys, coded, failures in results:
+                if coded is not None:
+                    writer.add(keys, coded)
+                reasons |= failures
+                progress.advance(len(keys) + len(failures))
+    finally:
+        torch.set_num_threads(cores)
+    writer.flush()
+    return reasons
