@@ -51,15 +51,16 @@ def test_the_report_in_a_browser(report, tmp_path):
     if browser is None:
         pytest.skip("needs Chromium")
     typing = """<script>
-      const shown = () => [...document.querySelectorAll("figure")].filter(f => f.offsetHeight).length;
+      const cards = [...document.querySelectorAll("figure")];
+      const shown = () => cards.filter(card => card.offsetHeight).length;
       const enter = (id, value) => {
         const field = document.getElementById(id);
         field.value = value;
         field.dispatchEvent(new Event("input", {bubbles: true}));
         return shown();
       };
-      document.title += JSON.stringify([shown(), enter("search", "TINT"), enter("search", "onerror"),
-                                        enter("outcome", "right")]);
+      document.title += JSON.stringify(
+        [shown(), enter("search", "TINT"), enter("search", "onerror"), enter("outcome", "right")]);
     </script>"""
     page = tmp_path / "typed.html"
     page.write_text(Path(report["report"]).read_text() + typing)
@@ -81,7 +82,7 @@ def test_ablate_resumes_and_compares(project):
     assert blind["difference"] == pytest.approx(blind["mean"] - full["mean"], abs=0.02)
     assert blind["low"] <= blind["difference"] <= blind["high"]
     assert blind["difference"] < 0
-    rows = list(csv.DictReader(Path(result["csv"]).open()))
+    rows = list(csv.DictReader(Path(result["csv"]).read_text().splitlines()))
     assert [(r["variant"], r["published"]) for r in rows] == [
         ("full", "50.00"),
         ("'=no image/..", ""),

@@ -27,7 +27,7 @@ class Locations(nn.Module):
         self.register_buffer("scale", torch.ones(channels) if standard else None)
         code = None if grid is None else position_code(*grid)
         self.register_buffer("code", code, persistent=False)
-        self.features = channels
+        self._features = channels
         self.channels = channels + (0 if code is None else code.shape[1])
 
     def calibrate(self, samples: Iterable[Tensor]) -> None:
@@ -42,6 +42,12 @@ class Locations(nn.Module):
         # The floor keeps a channel that is silent in the sample from being blown up later.
         self.scale.copy_(1 / (variance.sqrt() + 0.01 * variance.mean().sqrt() + 1e-12))
         self.shift.copy_(-mean * self.scale)
+
+    def spread(self, prepared: Tensor) -> Tensor | float:
+        """The typical size of one value of `forward`'s result."""
+        if self.length is not None:
+            return self.length / self._features**0.5
+        return prepared.detach()[..., : self._features].float().square().mean().sqrt()
 
     def forward(self, v: Tensor, dtype: torch.dtype) -> Tensor:
         """May overwrite `v`, unless it needs a gradient."""

@@ -89,9 +89,8 @@ class Network(nn.Module):
             v = self.locations(self._maps(batch, q), self.dtype)
             images = batch.images.one_each() if self.modulated else batch.images
             related = None if self.relations is None else self.relations(v, batch.mask)
-            attended, alpha = self.top.attention(v, batch.mask, related, q, images)
-            if self.training and self.noise:
-                attended = attended + self._noise(v, alpha)
+            noise = self.noise * self.locations.spread(v) if self.training and self.noise else None
+            attended, alpha = self.top.attention(v, batch.mask, related, q, images, noise)
             relations = None if related is None else related.R
             return Output(self.top(attended, q), alpha, word_weights, relations)
 
@@ -120,15 +119,3 @@ class Network(nn.Module):
         side = round(v.shape[1] ** 0.5)
         condition = Condition(q, batch.images.owner) if self.modulated else None
         return self.backbone(v.to(self.dtype).unflatten(1, (side, side)), condition)
-
-    def _noise(self, v: Tensor, alpha: Tensor) -> Tensor:
-        """What independent noise at every location would leave in v̂, drawn at a K-th of the cost.
-
-        Even attention averages such noise away and sharp attention keeps it, so attention narrows
-        only where that pays. Otherwise it seeks out whatever identifies a training image.
-        """
-        C = self.locations.features
-        size = self.locations.length or v.detach()[..., :C].float().norm(dim=-1).mean()
-        sharpness = (alpha.square().sum(1, keepdim=True) * alpha.shape[1]).sqrt()
-        draw = torch.randn(len(alpha), v.shape[2], device=v.device)
-        return draw * sharpness * (self.noise * size / C**0.5)

@@ -41,7 +41,13 @@ class LocationAttention(nn.Module):
         self.W_I = nn.Linear(HIDDEN, 1, bias=False)
 
     def forward(
-        self, v: Tensor, mask: Tensor | None, related: Related | None, q: Tensor, images: Grouping
+        self,
+        v: Tensor,
+        mask: Tensor | None,
+        related: Related | None,
+        q: Tensor,
+        images: Grouping,
+        noise: Tensor | float | None,
     ) -> tuple[Tensor, Tensor]:
         """Return v̂ (B, C) and the weights α (B, K)."""
         projected = self.f_a_image(v)  # (I, K, 2H): once an image, not once a question
@@ -54,12 +60,24 @@ class LocationAttention(nn.Module):
             s = s.masked_fill(~images.spread(mask), -torch.inf)
         alpha = s.softmax(-1)  # equation 17
         weights = images.pad(alpha)  # (I, G, K)
-        attended = images.unpad(weights @ v)  # equation 18
+        attended = _pool(weights, v, images, noise)  # equation 18
         if related is not None:
-            attended = attended + functional.linear(
-                images.unpad(weights @ related.R @ v), related.W
-            )
+            response = _pool(weights @ related.R, v, images, noise)
+            attended = attended + functional.linear(response, related.W)
         return attended, alpha
+
+
+def _pool(weights: Tensor, v: Tensor, images: Grouping, noise: Tensor | float | None) -> Tensor:
+    """The weighted sum of the locations, as if each had noise of spread `noise`·√K added.
+
+    Even weights average such noise away and sharp ones keep it, so attention narrows only where
+    that pays. Without it, attention seeks out whatever identifies a training image.
+    """
+    pooled = images.unpad(weights @ v)  # (B, C)
+    if noise is None:
+        return pooled
+    sharpness = (images.unpad(weights).float().square().sum(1, keepdim=True) * v.shape[1]).sqrt()
+    return pooled + torch.randn(pooled.shape, device=v.device) * (noise * sharpness)
 
 
 class TopDown(nn.Module):
