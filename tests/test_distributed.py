@@ -60,7 +60,16 @@ def torchrun(*arguments):
     address = ("--master-addr", "127.0.0.1", "--master-port", str(free_port()))
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address]
     done = subprocess.run(
-        [*command, "--no-python", *COMMAND, *map(str, arguments), "--device", "cpu", "--json"],
+        [
+            *command,
+            "--no-python",
+            "--",
+            *COMMAND,
+            *map(str, arguments),
+            "--device",
+            "cpu",
+            "--json",
+        ],
         capture_output=True,
         text=True,
         timeout=200,

@@ -41,6 +41,7 @@ class Server:
             for kind in ("", ".grpc")
         ]
         self.folder, self.ports = folder, {name: free_port() for name in names}
+        self.log = (folder / "server.log").open("a")
         self.environment = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.ports['s3.port']}",
             "AWS_ACCESS_KEY_ID": "tester",
@@ -63,7 +64,7 @@ class Server:
             env=os.environ | self.environment,
             cwd=self.folder,
             stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            stderr=self.log,
         )
 
     def stop(self):
@@ -112,7 +113,7 @@ def restarting_at(call, function, server):
 
 def test_every_stage_with_the_server_restarted_in_mid_run(server, project, monkeypatch):
     address = "s3://features/a/b.zarr"
-    monkeypatch.setattr(layout, "MAX_SHARD_ROWS", 8)
+    monkeypatch.setattr(layout, "MAX_SHARD_ROWS", 10)
     monkeypatch.setattr(StoreWriter, "record", restarting_at(2, StoreWriter.record, server))
     monkeypatch.setattr(Trainer, "_update", restarting_at(2, Trainer._update, server))
     assert ok(*EXTRACT, address)["extracted"] == 24
@@ -129,7 +130,7 @@ def test_every_stage_with_the_server_restarted_in_mid_run(server, project, monke
     with pytest.raises(PipelineError, match=r"c\.1\.0\.0"):
         remote.read(local.images)
     assert "c.1.0.0" in invoke("verify", "--features", address).stdout
-    assert ok(*EXTRACT, address)["extracted"] == 8
+    assert ok(*EXTRACT, address)["extracted"] == 10
 
 
 def test_the_lease_refuses_a_second_writer_expires_and_fences(server, project, monkeypatch):

@@ -111,3 +111,10 @@ def test_the_bootstrap_resamples_images_not_questions():
     # ±1.96 standard errors of a coin tossed 100 times, and 2,500 times.
     assert by_image.high - by_image.low == pytest.approx(19.6, rel=0.15)
     assert by_question.high - by_question.low == pytest.approx(3.92, rel=0.15)
+
+
+def test_tensorboard_has_every_epoch(trained):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    logged = events.EventAccumulator("runs/default/tensorboard").Reload().Scalars("val_accuracy")
+    expected = [epoch["val_accuracy"] for epoch in ok("train")["epochs"]]
+    assert [event.value for event in logged] == pytest.approx(expected)

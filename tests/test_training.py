@@ -82,7 +82,7 @@ def test_more_epochs_continue_the_same_run(trained):
 
 
 def test_other_settings_data_or_features_are_refused(trained):
-    before = {file: file.read_bytes() for file in RUN.iterdir() if file.name != ".lock"}
+    before = {file: file.read_bytes() for file in RUN.glob("[!.]*.*")}
     assert "top_k: has 100, asked for 5" in refused("train", "--set", "top_k=5")
     assert "pipeline train" in refused("finetune", "--images", "images", "--run", RUN)
     ok("extract", "--images", "images", *TINY, "--size", 40, "--features", "other.zarr")

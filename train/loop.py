@@ -21,6 +21,7 @@ from pipeline.run import RESTORE, WORD_VECTORS, Run
 from pipeline.run_weights import build_network, load_vocabulary
 from pipeline.tensors import load_tensors
 from train.checkpoint import Position, State
+from train.event_log import log_epoch
 from train.preparation import Inputs
 from train.ranks import Ranks
 from train.targets import Targets
@@ -157,6 +158,8 @@ class Trainer:
         }
         position.history.append(record)
         position.step, position.loss, position.seconds = 0, 0.0, 0.0
+        if self.ranks.leads:
+            log_epoch(self.run.path, record)
         self._save()
         say(
             f"Epoch {record['epoch']}: loss {record['loss']:.3f}{self._last_accuracy()}, "

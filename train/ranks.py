@@ -1,5 +1,6 @@
 """Training on several processes under torchrun. With one process, all of this does nothing."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -56,7 +57,12 @@ class Ranks:
     def wrap(self, network: nn.Module) -> nn.Module:
         if self.count == 1:
             return network
-        return nn.parallel.DistributedDataParallel(network, broadcast_buffers=False)
+        # Buffers never change, and hold the whole frozen ResNet. Torch has renamed this switch.
+        replicate, switch = nn.parallel.DistributedDataParallel, "forward_sync_buffers"
+        switch = (
+            switch if switch in inspect.signature(replicate).parameters else "broadcast_buffers"
+        )
+        return replicate(network, **{switch: False})  # type: ignore[arg-type]
 
     def total(self, value: Tensor) -> Tensor:
         if self.count > 1:

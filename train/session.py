@@ -131,7 +131,7 @@ def _train(
         trainer = Trainer(Run(path), inputs, ranks)
         position = trainer.train()
     result = {"run": str(path), "epochs": position.history, "best_epoch": position.best_epoch}
-    if tuning is not None:
+    if tuning is not None and ranks.leads:
         with torch.no_grad():
             result |= describe_attention(trainer)
     return result

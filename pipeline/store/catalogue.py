@@ -101,7 +101,7 @@ def read_records(
                 return f"{name} is missing"
             if (found := sizes[name]) != size:
                 return f"{name} has {found:,} bytes instead of {size:,}"
-            if thorough and store.checksum(name)[1] != digest:
+            if thorough and store.digest(name) != digest:
                 return f"{name} fails its checksum"
         return record
 

@@ -27,8 +27,8 @@ class Folder(Protocol):
     def sizes(self, subfolder: str = "") -> dict[str, int]:
         """The size of everything directly inside; nothing, if it does not exist."""
 
-    def checksum(self, name: str) -> tuple[int, str]:
-        """Size and SHA-256."""
+    def digest(self, name: str) -> str:
+        """SHA-256."""
 
     def free_bytes(self) -> int | None: ...
 
@@ -79,8 +79,8 @@ class LocalFolder:
                 continue  # a writer's scratch file, renamed since it was listed
         return sizes
 
-    def checksum(self, name: str) -> tuple[int, str]:
-        return (self._path / name).stat().st_size, file_hash(self._path / name)
+    def digest(self, name: str) -> str:
+        return file_hash(self._path / name)
 
     def free_bytes(self) -> int | None:
         return shutil.disk_usage(self._path).free

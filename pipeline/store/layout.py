@@ -68,11 +68,11 @@ class Layout(msgspec.Struct, frozen=True):
             "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
         }
 
-    def open_array(self, store: Folder, array: str, rows: int) -> Any:
+    def open_array(self, kvstore: dict[str, Any], array: str, rows: int) -> Any:
         """Open from this description, so that a writer growing the array disturbs no reader."""
         spec = {
             "driver": "zarr3",
-            "kvstore": store.kvstore(array),
+            "kvstore": kvstore,
             "metadata": self.metadata(array, rows),
             # Zarr reads a lost chunk as zeros, which look like features. Store all; refuse holes.
             "store_data_equal_to_fill_value": True,

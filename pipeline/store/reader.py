@@ -38,7 +38,9 @@ class FeatureStore:
         #: Paths relative to the images' folder.
         self.images = [name for name, entry in index.items() if entry.key in self._places]
         rows = (max(records, default=0) + 1) * self.layout.shard_rows
-        self._arrays = [self.layout.open_array(folder, name, rows) for name in self.layout.arrays]
+        self._arrays = [
+            self.layout.open_array(folder.kvstore(name), name, rows) for name in self.layout.arrays
+        ]
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "FeatureStore":

@@ -1,6 +1,7 @@
 """A store on S3, or on any server with its interface and conditional writes."""
 
 import hashlib
+import os
 import threading
 import time
 import uuid
@@ -116,18 +117,23 @@ class S3Folder:
             sizes |= {item["Prefix"][:-1]: 0 for item in page.get("CommonPrefixes", [])}
         return {key.removeprefix(self._prefix): n for key, n in sizes.items() if key != prefix}
 
-    def checksum(self, name: str) -> tuple[int, str]:
-        content = self.read(name)
-        return len(content), hashlib.sha256(content).hexdigest()
+    def digest(self, name: str) -> str:
+        return hashlib.sha256(self.read(name)).hexdigest()
 
     def free_bytes(self) -> int | None:
         return None
 
     def kvstore(self, subfolder: str) -> dict[str, Any]:
-        spec = {"driver": "s3", "bucket": self._bucket, "path": f"{self._prefix}{subfolder}/"}
+        spec: dict[str, Any] = {
+            "driver": "s3",
+            "bucket": self._bucket,
+            "path": f"{self._prefix}{subfolder}/",
+        }
         meta = self._client.meta
         if not meta.endpoint_url.endswith("amazonaws.com"):
             spec |= {"endpoint": meta.endpoint_url, "aws_region": meta.region_name or "us-east-1"}
+        if "AWS_ACCESS_KEY_ID" in os.environ:  # else it logs an error for each file that it lacks
+            spec["aws_credentials"] = {"type": "environment"}
         retries = {"max_retries": OUTAGE_SECONDS // 3, "initial_delay": "0.2s", "max_delay": "3s"}
         return spec | {"s3_request_retries": retries}
 

@@ -1,6 +1,6 @@
 """Writing one shard's arrays. The coordinator and dask's workers both do it through here."""
 
-import errno
+import hashlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -28,12 +28,12 @@ def write_shard(folder: Folder, layout: Layout, shard: int, rows: Sequence[Row])
         block = np.zeros((len(rows), *shape), dtype)
         for target, (_, parts) in zip(block, rows, strict=True):
             target[: len(parts[position])] = parts[position]
-        try:
-            opened = layout.open_array(folder, array, end)
-            opened[first:end].write(block, can_reference_source_data_indefinitely=True).result()
-        except ValueError as error:
-            code = errno.ENOSPC if "No space left" in str(error) else errno.EIO
-            raise OSError(code, str(error).partition(" [")[0], f"{folder}/{name}") from error
-        files[name] = folder.checksum(name)
+        # Encoded in memory. On a real store, tensorstore would first try to merge a short shard
+        # with what is there, through conditional writes that not every S3 server honours.
+        opened = layout.open_array({"driver": "memory"}, array, end)
+        opened[first:end].write(block, can_reference_source_data_indefinitely=True).result()
+        content = opened.kvstore.read(name.removeprefix(f"{array}/")).result().value
+        folder.write(name, content)
+        files[name] = len(content), hashlib.sha256(content).hexdigest()
     keys, locations = [key for key, _ in rows], [len(parts[0]) for _, parts in rows]
     return Record(keys, list(range(first, end)), locations, files)
