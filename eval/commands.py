@@ -22,7 +22,7 @@ from pipeline.options import DEFAULT_RUN, PATH, show
     help="Where a run's answers go.  [default: RUN/results-SPLIT.json]",
 )
 @click.option(
-    "--rule", type=click.Choice(["2021", "2016"]), help="[default: that of the run, else 2021]"
+    "--rule", type=click.Choice(["2021", "2016"]), help="[default: the run's own; 2021 for a file]"
 )
 @click.option("--per-question", is_flag=True, help="Add each question's score.")
 @options.device

@@ -1,5 +1,6 @@
 """Answering questions. Validation, `eval` and `ask` all come through `answer_batch`."""
 
+import math
 import os
 from collections.abc import Sequence
 from contextlib import closing
@@ -32,6 +33,7 @@ Picture = str | os.PathLike[str] | Image.Image
 def batch_limits(network: Network, device: torch.device) -> tuple[int, int]:
     """The most questions, and the most images, to answer at once."""
     questions, images = (1024, 256) if device.type == "cuda" else (256, 32)
+    images = max(1, images * 196 // max(196, math.prod(network.grid or ())))  # large maps
     return images if network.modulated else questions, images
 
 

@@ -11,8 +11,8 @@ from pipeline.backbone.weights import ATTENTION
 from pipeline.errors import PipelineError, differences
 from pipeline.hardware import DTYPES, has_bf16
 from pipeline.models.network import Network, Shape
-from pipeline.run import BACKBONE, BEST, RESTORE, VOCABULARY, Manifest, Run
-from pipeline.store.identity import Extraction, describe
+from pipeline.run import BACKBONE, BEST, RESTORE, VOCABULARY, Run, Tuning
+from pipeline.store.identity import Extraction, Identity, describe
 from pipeline.store.reader import FeatureStore
 from pipeline.tensors import Tensors, checked_tensors, load_tensors
 from pipeline.vocabulary import Vocabulary
@@ -42,9 +42,8 @@ def attention_weights(run: Run) -> Tensors:
     return {f"{ATTENTION}{match[1]}.{match[2]}": value for match, value in matches if match}
 
 
-def feature_shape(manifest: Manifest) -> tuple[int, tuple[int, int] | None]:
+def feature_shape(identity: Identity, tuning: Tuning | None) -> tuple[int, tuple[int, int] | None]:
     """The channels and the grid that the model sees."""
-    identity, tuning = manifest.identity, manifest.tuning
     if tuning is None or not isinstance(identity, Extraction):
         return identity.channels, identity.grid
     side, channels = output_shape(identity.backbone, tuning.stage, identity.size)
@@ -58,7 +57,7 @@ def build_network(run: Run, vocabulary: Vocabulary, device: torch.device) -> Net
     sizes = (len(vocabulary.words), manifest.word_units, len(vocabulary.answers))
     # A bf16 run on hardware without it uses float32, which is both faster and more exact there.
     dtype = DTYPES[manifest.recipe.precision] if has_bf16(device) else torch.float32
-    network = Network(manifest.model, Shape(*sizes, *feature_shape(manifest)), dtype)
+    network = Network(manifest.model, Shape(*sizes, *feature_shape(identity, tuning)), dtype)
     if tuning is not None and isinstance(identity, Extraction):
         name = identity.backbone
         attention = {

@@ -14,9 +14,10 @@ from safetensors.torch import load_file
 import pipeline
 from pipeline.files import locked
 from pipeline.presets import PRESETS
-from pipeline.settings import gather
+from pipeline.settings import DEFAULTS, gather
 from pipeline.vocabulary import Vocabulary
 from train.loop import Trainer
+from train.schedule import derive
 from train.targets import Targets
 from train.word_vectors import initial_vectors
 
@@ -206,3 +207,27 @@ def test_a_papers_preset_with_real_glove_lines(project, shared):
     words = json.loads((RUN / "vocabulary.json").read_text())["words"]
     vector = load_file(RUN / "word_vectors.safetensors")["vectors"][words.index("the")]
     assert vector[0] == pytest.approx(float(glove.read_text().split()[1]))
+
+
+def test_settings_follow_the_size_of_the_data():
+    tiny, small, large = (derive(DEFAULTS, n, 196, False) for n in (20, 5534, 443_757))
+    assert [s["batch_size"] for s in (tiny, small, large)] == [8, 64, 512]
+    assert (small["dropout"], small["feature_noise"]) == (0.3, 0.5)
+    assert (large["dropout"], large["feature_noise"], large["learning_rate"]) == (0.1, 0, 7e-4)
+    assert derive(DEFAULTS | {"dropout": 0, "epochs": 5}, 20, 196, False)["patience"] == 0
+
+
+def test_too_many_locations_are_refused(project):
+    ok(
+        "extract",
+        "--images",
+        "images",
+        *TINY,
+        "--stage",
+        1,
+        "--size",
+        260,
+        "--features",
+        "big.zarr",
+    )
+    assert "4,225 are past the limit" in refused("train", "--features", "big.zarr")

@@ -51,10 +51,12 @@ def train(
     requested = gather(preset, config, assignments, **named)
 
     from train.ranks import joined
-    from train.session import train_run
+    from train.session import note_other_features, train_run
 
     with joined(device) as ranks:
         result = train_run(run, requested, data, features, ranks)
+        if preset is not None:
+            note_other_features(run, preset)
     following = f"pipeline eval --split val{options.unless_default('--run', run)}"
     return _report(result, as_json, following) if ranks.leads else result
 

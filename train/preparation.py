@@ -1,6 +1,7 @@
 """Everything before the first step: reading the data, and starting or checking the run folder."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,13 +35,15 @@ from pipeline.run import (
     is_run,
     write_manifest,
 )
-from pipeline.run_weights import check_store
+from pipeline.run_weights import check_store, feature_shape
 from pipeline.settings import DEFAULTS, FREE, ModelSettings, Recipe, flat
 from pipeline.store.reader import FeatureStore
 from pipeline.tensors import Tensors, save_tensors, tensors_hash
 from pipeline.vocabulary import Vocabulary
 from train.schedule import derive
 from train.word_vectors import initial_vectors
+
+MAX_RELATED = 4096
 
 
 @dataclass(frozen=True)
@@ -146,7 +149,7 @@ def resume(path: Path, requested: dict[str, Any], inputs: Inputs) -> None:
 def start(
     path: Path,
     requested: dict[str, Any],
-    defaults: dict[str, Any],
+    precision: str,
     inputs: Inputs,
     tuning: Tuning | None,
     backbone: Tensors,
@@ -154,7 +157,17 @@ def start(
     """Write the run's fixed files. run.json comes last: until it exists, there is no run."""
     table = inputs.questions.training
     given = {key: value for key, value in requested.items() if value not in (None, "auto")}
-    settings = derive(DEFAULTS | defaults | given, len(table), tuning is not None)
+    settings = DEFAULTS | {"precision": precision} | given
+    _, grid = feature_shape(inputs.store.identity, tuning)
+    locations = math.prod(grid) if grid else inputs.store.identity.locations
+    related = settings["model"] == "relation" and settings["visual_relations"] and settings["image"]
+    if related and locations > MAX_RELATED:
+        raise PipelineError(
+            f"Visual relations compare every pair of locations, and {locations:,} are past the "
+            f"limit of {MAX_RELATED:,}. Extract a later --stage or a smaller --size, or "
+            "--set visual_relations=false."
+        )
+    settings = derive(settings, len(table), locations, tuning is not None)
     recipe = msgspec.convert(settings, Recipe)
     vocabulary = Vocabulary.of(table, recipe.answers)
     vectors = initial_vectors(vocabulary.words, recipe.word_vectors, recipe.seed)

@@ -7,7 +7,9 @@ from typing import Any
 SMALL, LARGE = 6_000, 100_000
 
 
-def derive(settings: dict[str, Any], questions: int, through_backbone: bool) -> dict[str, Any]:
+def derive(
+    settings: dict[str, Any], questions: int, locations: int, through_backbone: bool
+) -> dict[str, Any]:
     """Fill in every setting that is None."""
     chosen = dict(settings)
 
@@ -16,7 +18,8 @@ def derive(settings: dict[str, Any], questions: int, through_backbone: bool) -> 
             chosen[key] = value
 
     small = min(1, max(0, math.log(LARGE / questions) / math.log(LARGE / SMALL)))
-    largest = 128 if through_backbone else 512  # the ResNet's activations take the memory
+    # The ResNet's activations, or the relations of very many locations, take the memory.
+    largest = 64 if locations > 1024 else 128 if through_backbone else 512
     default("batch_size", min(largest, max(8, 2 ** round(math.log2(questions) / 2))))
     batch = chosen["batch_size"]
     steps = math.ceil(questions / batch)

@@ -19,12 +19,13 @@ from pipeline.errors import PipelineError, differences
 from pipeline.files import locked
 from pipeline.hardware import has_bf16
 from pipeline.options import DEFAULT_STORE
+from pipeline.presets import preset
 from pipeline.questions.discovery import find_data
 from pipeline.run import CACHE, Run, Tuning, is_run
 from pipeline.run_weights import backbone_weights
 from pipeline.settings import DEFAULTS, AttentionSettings
 from pipeline.store.folder import open_folder
-from pipeline.store.identity import Extraction
+from pipeline.store.identity import Extraction, describe
 from pipeline.store.reader import FeatureStore
 from pipeline.tensors import Tensors
 from train import preparation
@@ -45,7 +46,14 @@ def train_run(
     preparation.check_settings(path, requested, None)
     store = FeatureStore.open(features or (Run(path).store if is_run(path) else DEFAULT_STORE))
     questions = _questions(path, requested, data, store.folders())
-    return _train(path, requested, {}, Inputs.match(questions, store), None, store.weights, ranks)
+    return _train(path, requested, Inputs.match(questions, store), None, store.weights, ranks)
+
+
+def note_other_features(path: Path, preset_name: str) -> None:
+    """A preset sets the model. Whether the store is the paper's too was decided by `extract`."""
+    has, paper = describe(Run(path).manifest.identity), preset(preset_name).features
+    if has["source"] == "extraction" and (changed := differences(has, has | paper)):
+        say(f"These features are not the paper's (see extract --preset {preset_name}):{changed}")
 
 
 def finetune_run(
@@ -65,7 +73,8 @@ def finetune_run(
         )
     if not requested.get("image", True):
         raise PipelineError("With image=false there is nothing to fine-tune. Use `pipeline train`.")
-    requested = requested | {"blocks": format_blocks(blocks)}
+    implied = {"model": "updown"} | ({"precision": "fp32"} if request.precision == "fp32" else {})
+    requested = implied | requested | {"blocks": format_blocks(blocks)}
     chosen = requested | {"stage": request.stage, "weights_source": request.weights}
     tuning = msgspec.convert(chosen, Tuning)
     requested = {k: v for k, v in requested.items() if k not in Tuning.__struct_fields__}
@@ -83,7 +92,7 @@ def finetune_run(
 
     ranks.on_leader(fill_cache)
     inputs = Inputs.match(questions, FeatureStore(path / CACHE))
-    return _train(path, requested, {"model": "updown"}, inputs, tuning, lambda: weights, ranks)
+    return _train(path, requested, inputs, tuning, lambda: weights, ranks)
 
 
 def _resnet(path: Path, request: Request) -> Tensors:
@@ -107,7 +116,6 @@ def _questions(
 def _train(
     path: Path,
     requested: dict[str, Any],
-    defaults: dict[str, Any],
     inputs: Inputs,
     tuning: Tuning | None,
     backbone: Callable[[], Tensors],
@@ -124,8 +132,7 @@ def _train(
             if is_run(path):
                 preparation.resume(path, requested, inputs)
             else:
-                filled = defaults | {"precision": native}
-                preparation.start(path, requested, filled, inputs, tuning, backbone())
+                preparation.start(path, requested, native, inputs, tuning, backbone())
 
         ranks.on_leader(open_run)
         trainer = Trainer(Run(path), inputs, ranks)

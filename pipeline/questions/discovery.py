@@ -84,7 +84,12 @@ def _data_sets(folder: Path) -> list[list[tuple[str, Source]]]:
         if marks:
             split = split_name(marks[-1][1])
             family = stem[: marks[-1].start()] + "*" + stem[marks[-1].end() :]
-        kind = _kind(path, named_as_split=family == "*")
+        try:
+            kind = _kind(path, named_as_split=family == "*")
+        except PipelineError:
+            if marks:
+                raise
+            kind = None  # an unreadable file that does not claim to be a split is not our concern
         if kind is None or "multiplechoice_" in name:
             continue
         annotations = None
