@@ -34,9 +34,9 @@ class Bench:
         shutil.rmtree(self.work / name, ignore_errors=True)
         return self.work / name
 
-    def extracted(self, store: Path, count: int) -> Timed:
+    def extracted(self, store: Path, count: int, *options: str) -> Timed:
         source = ("--images", self.photos(count), "--weights", self.weights)
-        return pipeline("extract", *source, "--features", store)
+        return pipeline("extract", *source, "--features", store, *options)
 
     @cached_property
     def weights(self) -> str:
@@ -71,6 +71,12 @@ class Bench:
         print(
             f"  {share:.0%} of the matrix peak of {peak / 1e9:,.0f} GFLOP/s; {size:,.0f} B an image"
         )
+
+    def int8(self) -> None:
+        timed = self.extracted(self.fresh("int8.zarr"), self.images, "--precision", "int8")
+        rate, few = self.images / timed.result["seconds"], self.photos(max(192, self.images // 30))
+        stock = {"tuned": self.baseline("extract_baseline.py", "tuned", few)}
+        _compare("extract int8", rate, "images/s", stock, timed.seconds - timed.result["seconds"])
 
     def train(self) -> None:
         data, run = self.data(self.questions, self.questions, self.images), self.fresh("run")
@@ -135,7 +141,7 @@ def _compare(name: str, rate: float, unit: str, stock: dict[str, float], start: 
     print(f"{name}: {rate:,.1f} {unit}; {ratios}; start-up {start:.1f} s", flush=True)
 
 
-PARTS = ("extract", "train", "finetune", "score", "startup", "memory")
+PARTS = ("extract", "int8", "train", "finetune", "score", "startup", "memory")
 FOLDER = click.Path(path_type=Path)
 
 

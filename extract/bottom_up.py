@@ -30,14 +30,17 @@ def _items(path: Path, max_boxes: int, channels: int | None) -> Iterator[Item]:
     with path.open("rb", buffering=1 << 22) as file:
         for number, line in enumerate(iter(partial(file.readline, MAX_LINE_BYTES), b""), 1):
             cells, where = line.strip().split(b"\t"), f"{path}, row {number}"
-            if cells == [b""] or cells[-1].strip().lower() == b"features":  # empty, or a header
+            cells = [cell.strip(b'" ') for cell in cells]
+            if cells == [b""] or cells[-1][:9].lower() == b"features":  # empty, or a header
                 continue
-            if len(cells) not in COLUMN_COUNTS or not cells[-3].strip().isdigit():
+            if len(cells) not in COLUMN_COUNTS:
                 raise PipelineError(
                     f"{where}: found {len(cells)} tab-separated columns. Bottom-up TSV has 6, or "
                     "10 in LXMERT's layout, ending with num_boxes, boxes and features. "
                     "Is the file cut short?"
                 )
+            if not cells[-3].isdigit():
+                raise PipelineError(f"{where}: num_boxes must be a whole number.")
             boxes = int(cells[-3])
             if not 1 <= boxes <= max_boxes:
                 raise PipelineError(

@@ -56,9 +56,9 @@ def extract(
         cluster = Cluster(workers, scheduler, device)
     auto = cluster.precision if cluster and scheduler else partial(auto_precision, where)
     if attention is None:
-        layout, weights = plan_store(Request.of(backbone, preset), store, auto)
+        layout, weights = plan_store(Request.of(backbone, preset), found, store, auto)
     else:
-        layout, weights = plan_tuned_store(backbone, preset, Run(attention), store, auto)
+        layout, weights = plan_tuned_store(backbone, preset, Run(attention), found, store, auto)
     outcome = extract_folder(found, store, layout, weights, where, cluster)
     report_failures(outcome.failed)
     result = {

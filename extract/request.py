@@ -7,7 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec import structs
 
+from extract.calibration import calibration_for
+from extract.scan import Found
 from pipeline.backbone.layout import Place, end_of, parse_blocks
 from pipeline.backbone.weights import default_source, load_weights, through
 from pipeline.errors import PipelineError, differences
@@ -51,6 +54,7 @@ def auto_precision(device: torch.device) -> str:
 
 def plan_store(
     request: Request,
+    found: Found,
     store: Folder,
     auto: Callable[[], str],
     weights: Tensors | None = None,
@@ -87,6 +91,14 @@ def plan_store(
         attention,
         storage,
     )
+    if precision == "int8":
+        if attention:
+            raise PipelineError("Self-attention has no int8 form. Leave --precision int8 out.")
+        # A store is calibrated once, so that later images are coded as the first were.
+        kept = made.calibration if made else None
+        identity = structs.replace(
+            identity, calibration=kept or calibration_for(found, identity, weights)
+        )
     return Layout.new(identity, request.weights), weights
 
 
@@ -94,6 +106,7 @@ def plan_tuned_store(
     options: dict[str, Any],
     preset_name: str | None,
     run: Run,
+    found: Found,
     store: Folder,
     auto: Callable[[], str],
 ) -> tuple[Layout, Tensors]:
@@ -124,4 +137,4 @@ def plan_tuned_store(
             f"{request.stage}. Leave --stage out."
         )
     weights = backbone_weights(run) | attention_weights(run)
-    return plan_store(request, store, auto, weights, attention=tuning.blocks)
+    return plan_store(request, found, store, auto, weights, attention=tuning.blocks)

@@ -60,7 +60,7 @@ backbone = together(
     click.option("--size", type=click.IntRange(32, 2048), help="Side in pixels.  [default: 224]"),
     click.option(
         "--precision",
-        type=click.Choice(["auto", "fp32", "bf16", "fp16"]),
+        type=click.Choice(["auto", "fp32", "bf16", "fp16", "int8"]),
         help="The backbone's arithmetic.  [default: auto]",
     ),
 )

@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.errors import PipelineError, examples
 from pipeline.files import write_bytes
-from pipeline.questions.sources import as_text, read_json
+from pipeline.questions.sources import as_text, read_json, whole
 from pipeline.questions.table import Split
 
 # The keys of a question's id and of its answer.
@@ -44,7 +44,7 @@ def align(
     answers: dict[str, str] = {}
     for number, record in enumerate(results, 1):
         try:
-            key, answer = as_text(record[id_key]), as_text(record[answer_key])
+            key, answer = whole(as_text(record[id_key])), as_text(record[answer_key])
         except (KeyError, TypeError):
             raise PipelineError(
                 f"{source}, record {number}: expected '{id_key}' and '{answer_key}', each text "

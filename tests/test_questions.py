@@ -84,7 +84,7 @@ def test_any_bytes_give_a_table_or_a_message(content, extension, with_header):
 
 def test_numbers_are_text():
     lines = [
-        f'{{"image_id": 42, "question": "q", "answer": {a}}}' for a in ("2", "2.50", "true", "0")
+        f'{{"image_id": 42.0, "question": "q", "answer": {a}}}' for a in ("2", "2.50", "true", "0")
     ]
     table = read("\n".join(lines), "val.jsonl")
     assert column(table, "answers") == [["2"], ["2.50"], ["true"], ["0"]]

@@ -16,8 +16,10 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from pipeline import FeatureStore, PipelineError
+from pipeline.backbone.encoder import Encoder
 from pipeline.backbone.weights import load_weights
 from pipeline.files import locked
+from pipeline.images import resized
 from pipeline.store import layout
 from pipeline.store.catalogue import Entry
 from pipeline.store.coding import encode
@@ -210,3 +212,24 @@ def test_no_network_and_no_cache_is_one_message(tmp_path):
     assert done.returncode == 1
     assert "--weights FILE" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.skipif(not torch.cpu._is_vnni_supported(), reason="needs VNNI")
+@pytest.mark.parametrize("backbone", ["resnet18", "resnext50_32x4d"])
+def test_int8_is_calibrated_once_and_reproduced(backbone):
+    write_pictures("images", 5)
+    extract = (*EXTRACT, "--backbone", backbone)
+    ok(*extract, "--precision", "fp32", "--features", "exact.zarr")
+    ok(*extract, "--precision", "int8")
+    assert 0.005 < relative_error(everything(), everything("exact.zarr")) < 0.15
+    first = FeatureStore.open("features.zarr")
+    Path("more").mkdir()
+    picture(3).save("more/same-pixels.bmp")
+    picture(9, (255, 0, 0)).save("more/brighter.png")
+    assert counts(*extract, "--images", "more", "--precision", "int8") == (2, 0)
+    later = FeatureStore.open("features.zarr")
+    assert later.identity == first.identity
+    assert torch.equal(later.read(["same-pixels.bmp"]), first.read(["3.png"]))
+    as_ask_does = Encoder(later.identity, later.weights(), torch.device("cpu"))
+    pixels = np.stack([resized(picture(3), 32)])
+    assert torch.equal(encode(as_ask_does(pixels), "uint8").decode(), first.read(["3.png"]))

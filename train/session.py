@@ -86,7 +86,7 @@ def finetune_run(
     def fill_cache() -> None:
         cut = before(request.backbone, blocks[0])
         cache, auto = open_folder(path / CACHE), partial(auto_precision, ranks.device)
-        layout, kept = plan_store(request, cache, auto, weights, cut)
+        layout, kept = plan_store(request, found, cache, auto, weights, cut)
         # A bad image stops the training only if a question asks about it.
         report_failures(extract_folder(found, cache, layout, kept, ranks.device).failed)
 

@@ -2,9 +2,10 @@
 
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipeline.backbone.attention import SelfAttention
+from pipeline.backbone.int8 import Int8Backbone
 from pipeline.backbone.layout import output_shape, parse_blocks
 from pipeline.backbone.resnet import Backbone, block_name
 from pipeline.backbone.weights import ATTENTION
@@ -32,7 +33,12 @@ class Encoder:
                 raise PipelineError(
                     "The backbone's weights give features that are not finite. Use other --weights."
                 )
-        self.network = network.for_inference(device, DTYPES[extraction.precision])
+        self.network: nn.Module
+        if extraction.calibration is None:
+            self.network = network.for_inference(device, DTYPES[extraction.precision])
+        else:  # its kernels are the CPU's, wherever the model runs
+            self.device = torch.device("cpu")
+            self.network = Int8Backbone(network, extraction.calibration)
 
     def __call__(self, pixels: NDArray) -> Tensor:
         """(I, size, size, 3) bytes to (I, K, C), on the device."""

@@ -82,14 +82,18 @@ class Stem(nn.Module):
             thousandths = (torch.tensor(values) * 1000).round().int()
             self.register_buffer(name, thousandths[:, None, None], persistent=False)
 
+    def normalized(self, pixels: Tensor) -> Tensor:
+        return pixels.float().sub_(self.mean * 0.255).div_(self.std * 0.255)
+
     def forward(self, pixels: Tensor) -> Tensor:
-        x = pixels.float().sub_(self.mean * 0.255).div_(self.std * 0.255)
-        return functional.max_pool2d(self.convolution(x.to(self.convolution.bias.dtype)), 3, 2, 1)
+        x = self.normalized(pixels).to(self.convolution.bias.dtype)
+        return functional.max_pool2d(self.convolution(x), 3, 2, 1)
 
 
 class Block(nn.Module):
     """A basic or bottleneck block. Self-attention sits before its last batch norm."""
 
+    last: nn.Module
     scale: Tensor
     shift: Tensor
 

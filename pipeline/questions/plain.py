@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from pipeline.errors import PipelineError
 from pipeline.questions.cells import HEADERS, NUMBERED_ANSWER, choose, read_rows
-from pipeline.questions.sources import as_text
+from pipeline.questions.sources import as_text, whole
 from pipeline.questions.table import make_table
 
 QUOTED = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
@@ -37,6 +37,8 @@ def read_plain(path: Path, id_is_image: bool = False) -> pa.Table:
             columns["answers"].append([answer for part in given for answer in part if answer])
         except (TypeError, ValueError, SyntaxError) as error:
             raise PipelineError(f"{path}, row {number}: {error}.") from None
+    for column in {"id", "image"} & columns.keys():
+        columns[column] = list(map(whole, columns[column]))
     columns.setdefault("id", [str(number) for number in range(1, len(rows) + 1)])
     return make_table(columns, lambda at: str(path) if at < 0 else f"{path}, row {rows[at][0]}")
 

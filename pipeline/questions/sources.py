@@ -41,6 +41,13 @@ def read_json(path: Path, shape: Any) -> Any:
         raise PipelineError(f"{path} is not the JSON that was expected: {error}.") from None
 
 
+def whole(identifier: str) -> str:
+    """An id that passed through a column of floats, 42.0, is 42."""
+    if identifier.endswith(".0") and identifier[:-2].isdecimal():
+        return identifier[:-2]
+    return identifier
+
+
 def as_text(value: object) -> str:
     """A cell is text, whatever type its file gave it: the number 2 is "2"."""
     if isinstance(value, str):

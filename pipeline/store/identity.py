@@ -1,5 +1,6 @@
 """All that decides a store's values. The list of images is no part of it."""
 
+import hashlib
 from typing import Any, Literal
 
 import msgspec
@@ -16,9 +17,10 @@ class Extraction(msgspec.Struct, frozen=True, tag="extraction", tag_field="sourc
     block: int  # the last block of `stage` that is run
     size: int
     preprocessing: str
-    precision: Literal["fp32", "bf16", "fp16"]
+    precision: Literal["fp32", "bf16", "fp16", "int8"]
     attention: str | None  # the blocks with self-attention
     storage: Literal["uint8", "float16"]
+    calibration: tuple[float, ...] | None = None  # int8: each convolution's largest output
 
     @property
     def cut(self) -> Place:
@@ -51,4 +53,8 @@ Identity = Extraction | Import
 
 
 def describe(identity: Identity) -> dict[str, Any]:
-    return dict(msgspec.to_builtins(identity))
+    """Comparable, and short enough to show."""
+    described = dict(msgspec.to_builtins(identity))
+    if calibration := described.get("calibration"):
+        described["calibration"] = hashlib.sha256(repr(list(calibration)).encode()).hexdigest()[:32]
+    return described

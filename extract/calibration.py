@@ -1,0 +1,34 @@
+"""Choosing int8's scales on the user's own images."""
+
+import random
+from contextlib import suppress
+
+import numpy as np
+import torch
+
+from extract.scan import Found
+from pipeline.backbone.int8 import calibrate, require_support
+from pipeline.backbone.resnet import Backbone
+from pipeline.console import say
+from pipeline.errors import PipelineError
+from pipeline.images import BadImageError, decode, read_image, resized
+from pipeline.store.identity import Extraction
+from pipeline.tensors import Tensors
+
+SAMPLE = 32
+
+
+def calibration_for(found: Found, identity: Extraction, weights: Tensors) -> tuple[float, ...]:
+    require_support()
+    paths, pixels = list(found.files.values()), []
+    random.Random(0).shuffle(paths)
+    for path in paths:
+        with suppress(BadImageError):  # extraction reports it
+            pixels.append(resized(decode(read_image(path)), identity.size))
+        if len(pixels) == SAMPLE:
+            break
+    if not pixels:
+        raise PipelineError(f"No image under {found.folder} can be decoded to calibrate int8 on.")
+    say(f"Calibrating int8 on {len(pixels)} of the images.")
+    network = Backbone(identity.backbone, weights, None, identity.cut, {})
+    return calibrate(network, torch.from_numpy(np.stack(pixels)))
