@@ -11,7 +11,8 @@ import click
 
 from pipeline import options
 
-SIZE, EPOCHS = 96, 8
+# A narrow backbone and 6×6 locations keep the demo to a couple of minutes on two cores.
+BACKBONE, EPOCHS = ("--backbone", "resnet34", "--size", "96"), 10
 
 
 @click.command()
@@ -19,7 +20,7 @@ SIZE, EPOCHS = 96, 8
 @click.option(
     "--scenes", type=click.IntRange(10, 100_000), default=1500, help="To train on.  [default: 1500]"
 )
-@click.option("--weights", metavar="HUB_ID|FILE|random", help="As for extract.")
+@click.option("--weights", metavar="HUB_ID|FILE|random", help="ResNet-34 weights.")
 @options.device
 @options.as_json
 def demo(folder: Path, scenes: int, weights: str | None, device: str, as_json: bool) -> None:
@@ -39,7 +40,7 @@ def demo(folder: Path, scenes: int, weights: str | None, device: str, as_json: b
         weights = str(Path(weights).resolve())
     chosen = ["--weights", weights] if weights else []
     with chdir(folder), redirect_stdout(sys.stderr):
-        _run(device, "extract", "--images", "coco/", "--size", str(SIZE), *chosen)
+        _run(device, "extract", "--images", "coco/", *BACKBONE, *chosen)
         _run(device, "train", "--epochs", str(EPOCHS))
         result = _run(device, "eval", "--split", "val")
     model = result["perQuestionType"] | {"overall": result["overall"]}
