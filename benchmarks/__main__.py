@@ -121,6 +121,11 @@ class Bench:
             f"{timed.peak_bytes / 1e9:.2f} GB"
         )
 
+    def dask(self) -> None:
+        from benchmarks.cluster import scheduling
+
+        scheduling(self.work, 200_000)
+
     def memory(self) -> None:
         """The same number of questions, spread over a store and over one ten times larger."""
         small, peaks = self.images // 10, []
@@ -141,7 +146,7 @@ def _compare(name: str, rate: float, unit: str, stock: dict[str, float], start: 
     print(f"{name}: {rate:,.1f} {unit}; {ratios}; start-up {start:.1f} s", flush=True)
 
 
-PARTS = ("extract", "int8", "train", "finetune", "score", "startup", "memory")
+PARTS = ("extract", "int8", "train", "finetune", "score", "startup", "dask", "memory")
 FOLDER = click.Path(path_type=Path)
 
 

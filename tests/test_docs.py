@@ -11,7 +11,9 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 def test_every_preset_is_listed_with_its_published_figure():
-    rows = re.findall(r"^\| `([a-z0-9-]+)` \|.*\| ([0-9.]*) \|$", (DOCS / "papers.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| `([a-z0-9-]+)` \|.*\| ([0-9.]*) \|$", (DOCS / "papers.md").read_text(), re.M
+    )
     listed = {name: float(figure) if figure else None for name, figure in rows}
     assert listed == {name: preset.published for name, preset in PRESETS.items()}
 

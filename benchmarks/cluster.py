@@ -1,0 +1,38 @@
+"""What dask's scheduling costs, measured where the work itself is as small as it can be."""
+
+import shutil
+from pathlib import Path
+
+from distributed import Client, LocalCluster, get_task_stream
+from PIL import Image
+
+from benchmarks.processes import pipeline
+
+TRIVIAL = ("--backbone", "resnet18", "--weights", "random", "--stage", 1, "--size", 32)
+WORKERS = 2
+
+
+def scheduling(work: Path, count: int) -> None:
+    folder, store = work / f"dots-{count}", work / "dots.zarr"
+    for number in range(count if not folder.exists() else 0):
+        (folder / str(number // 1000)).mkdir(parents=True, exist_ok=True)
+        dot = Image.new("RGB", (1, 1), tuple(number.to_bytes(3)))
+        dot.save(folder / str(number // 1000) / f"{number}.bmp")
+    shutil.rmtree(store, ignore_errors=True)
+    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=WORKERS, threads_per_worker=1, **loopback) as cluster,
+        Client(cluster) as client,
+        get_task_stream(client) as stream,
+    ):
+        where = ("--features", store, "--scheduler", cluster.scheduler_address)
+        timed = pipeline("extract", "--images", folder, *TRIVIAL, *where)
+    shards = [task for task in stream.data if "shard" in str(task["key"])]
+    spans = [s for task in shards for s in task["startstops"] if s["action"] == "compute"]
+    busy = sum(span["stop"] - span["start"] for span in spans)
+    available = WORKERS * (max(s["stop"] for s in spans) - min(s["start"] for s in spans))
+    print(
+        f"dask, {count:,} images in {len(shards)} shards: workers idle for {available / busy - 1:.1%} "
+        f"of their {busy:.0f} s of work; listing and start-up "
+        f"{timed.seconds - timed.result['seconds']:.0f} s; coordinator {timed.peak_bytes / 1e9:.2f} GB"
+    )
