@@ -26,4 +26,4 @@ benchmark: install
 	$(BIN)/python -m benchmarks $(ARGS)
 
 container-test:
-	bash tests/container.sh
+	bash tests/container.sh $(ARGS)

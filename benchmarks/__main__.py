@@ -127,13 +127,15 @@ class Bench:
         scheduling(self.work, 200_000)
 
     def memory(self) -> None:
-        """The same number of questions, spread over a store and over one ten times larger."""
+        """An epoch over every image of a store, and of one ten times larger."""
         small, peaks = self.images // 10, []
         self.extracted(self.work / "small.zarr", small)
-        count = int(self.images * jobs.QUESTIONS_PER_IMAGE)
         for store, images in ((self.work / "small.zarr", small), (self.store, self.images)):
-            where = ("--data", self.data(count, 100, images), "--features", store)
-            timed = pipeline("train", *where, "--run", self.fresh("run"), "--epochs", 1, *OFFLINE)
+            data = self.data(int(images * jobs.QUESTIONS_PER_IMAGE), 500, images)
+            # The same model and batch, which would otherwise follow the number of questions.
+            same = ("--set", "answers=1000", "--set", "batch_size=128", "--epochs", 1, *OFFLINE)
+            where = ("--data", data, "--features", store, "--run", self.fresh("run"))
+            timed = pipeline("train", *where, *same)
             peaks.append(timed.peak_bytes / 1e9)
         print(
             f"peak memory in training: {peaks[0]:.2f} GB on {small:,} images, {peaks[1]:.2f} GB on "

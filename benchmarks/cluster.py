@@ -31,8 +31,9 @@ def scheduling(work: Path, count: int) -> None:
     spans = [s for task in shards for s in task["startstops"] if s["action"] == "compute"]
     busy = sum(span["stop"] - span["start"] for span in spans)
     available = WORKERS * (max(s["stop"] for s in spans) - min(s["start"] for s in spans))
+    idle, start = available / busy - 1, timed.seconds - timed.result["seconds"]
     print(
-        f"dask, {count:,} images in {len(shards)} shards: workers idle for {available / busy - 1:.1%} "
-        f"of their {busy:.0f} s of work; listing and start-up "
-        f"{timed.seconds - timed.result['seconds']:.0f} s; coordinator {timed.peak_bytes / 1e9:.2f} GB"
+        f"dask, {count:,} images in {len(shards)} shards: workers idle for {idle:.1%} of their "
+        f"{busy:.0f} s of work; listing and start-up {start:.0f} s; "
+        f"coordinator {timed.peak_bytes / 1e9:.2f} GB"
     )

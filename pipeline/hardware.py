@@ -1,6 +1,7 @@
 """Choosing the device and the arithmetic."""
 
 import ctypes
+import os
 import platform
 
 import torch
@@ -37,6 +38,10 @@ def claim_device(name: str) -> torch.device:
     """Choose the device, and set up the process for it. For commands, not for the Python API."""
     device = choose_device(name)
     _keep_freed_memory()
+    # Batches differ in shape, and oneDNN would keep hundreds of megabytes of kernels for shapes
+    # that never return. These hold what one step needs.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.allow_tf32 = False  # so that fp32 means float32
@@ -53,3 +58,9 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 32 << 20)
         libc.mallopt(trim_threshold, 1 << 30)
+
+
+def release_freed_memory() -> None:
+    """Hand those blocks back, so that the gaps between them do not add up."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -37,6 +37,8 @@ else
     buildah build --build-arg BASE=localhost/base --build-arg "TORCH_INDEX=${TORCH_INDEX:-}" \
         --tag vqa-pipeline-test .
     container=$(buildah from vqa-pipeline-test)
+    # buildah would mount its own empty folders over ours.
+    buildah config --volume /data- --volume /cache- "$container"
     hub=()
     for name in "${!HF_HUB_@}"; do hub+=(--env "$name=${!name}"); done
     inside() { buildah run --user "$caller" "${volumes[@]}" "${hub[@]}" "$container" pipeline "$@"; }

@@ -10,6 +10,7 @@ import torch
 
 from pipeline.errors import PipelineError
 from pipeline.files import write_bytes
+from pipeline.hardware import release_freed_memory
 from pipeline.models.network import Network
 from pipeline.run import BEST, LAST, METRICS, RESTORE, Run
 from pipeline.tensors import load_tensors, prefixed, save_tensors, under
@@ -75,6 +76,7 @@ class State:
         return bool(torch.stack([p.sum() for p in self.network.parameters()]).isfinite().all())
 
     def save(self) -> None:
+        release_freed_memory()  # so that the file's bytes do not come on top of the activations'
         tensors = prefixed("network.", self.network.state_dict())
         if self.average is not self.network:
             tensors |= prefixed("average.", self.average.state_dict())

@@ -15,6 +15,7 @@ from pipeline.accuracy import summarize
 from pipeline.batches import Examples, shuffled_plan
 from pipeline.console import Progress, say
 from pipeline.errors import PipelineError
+from pipeline.hardware import release_freed_memory
 from pipeline.models.network import Batch, Network
 from pipeline.prediction import predict
 from pipeline.run import RESTORE, WORD_VECTORS, Run
@@ -31,6 +32,7 @@ CALIBRATION_IMAGES = 512
 GPU_STEPS_PER_LOOK = 32
 # Averaging reads every weight. Neighbouring steps are so alike that a few may be passed over.
 STEPS_PER_AVERAGE = 4
+STEPS_PER_RELEASE = 16
 
 
 class Trainer:
@@ -126,6 +128,8 @@ class Trainer:
                 _seed_dropout(ranks.device, (self.recipe.seed, step, ranks.rank))
                 loss += self.backward(batch, share, len(rows))
                 self._update(step)
+                if step % STEPS_PER_RELEASE == 0 and ranks.device.type == "cpu":
+                    release_freed_memory()
                 position.step, seen, now = position.step + 1, seen + len(rows), time.monotonic()
                 position.seconds = earlier + now - began
                 due = bool(caught) or now - saved >= self.recipe.checkpoint_seconds

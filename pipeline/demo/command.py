@@ -12,7 +12,7 @@ import click
 from pipeline import options
 
 # A narrow backbone and 6×6 locations keep the demo to a couple of minutes on two cores.
-BACKBONE, EPOCHS = ("--backbone", "resnet34", "--size", "96"), 10
+BACKBONE, EPOCHS = ("--backbone", "resnet34", "--size", "96"), 12
 
 
 @click.command()
