@@ -231,3 +231,12 @@ def test_too_many_locations_are_refused(project):
         "big.zarr",
     )
     assert "4,225 are past the limit" in refused("train", "--features", "big.zarr")
+
+
+def test_the_second_papers_baseline_continues_exactly(project):
+    train = ("train", "--preset", "updown-34", "--set", "word_vectors=none", "--epochs")
+    assert "not the paper's" in invoke(*train, 1).stderr
+    ok(*train, 2)
+    ok(*train, 2, "--run", "unbroken")
+    assert same_weights(RUN / "last.safetensors", "unbroken/last.safetensors")
+    assert ok("eval")["questions"] == 18
