@@ -9,12 +9,12 @@ from pipeline.demo.scenes import CELLS
 
 
 def test_the_demo_uses_the_picture_and_looks_at_the_asked_object():
-    result = ok("demo", "--scenes", 250)
+    result = ok("demo", "--scenes", 750)
     assert result["overall"] > result["question_only"]["overall"] + 25
 
     asked = [
         (image_path(Path("demo"), "val", image_id), question)
-        for image_id, _, questions in scenes("val", 50)
+        for image_id, _, questions in scenes("val", 150)
         for question in questions
         if question.question_type in ("color", "shape")
     ]
