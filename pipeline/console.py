@@ -36,14 +36,15 @@ class Progress:
     """Count, rate and time left: a live line on a terminal, occasional plain lines elsewhere."""
 
     def __init__(self, title: str, total: int | None, unit: str, done: int = 0) -> None:
-        self._title, self._total, self._unit = title, total, f" {unit}"
+        self._title, self._total = title, total
+        self._units = {"unit": "B", "unit_scale": True} if unit == "B" else {"unit": f" {unit}"}
         self._first = self._done = done
         self._start = self._printed = time.monotonic()
         self._bar = None
         self.note: str | None = None
         if sys.stderr.isatty() and not _silent.get():
             self._bar = tqdm(
-                desc=title, total=total, unit=self._unit, initial=done, leave=False, delay=0.5
+                desc=title, total=total, initial=done, leave=False, delay=0.5, **self._units
             )
 
     def advance(self, count: int) -> None:
@@ -60,9 +61,9 @@ class Progress:
                 now - self._start,
                 ncols=0,
                 prefix=self._title,
-                unit=self._unit,
                 postfix=self.note,
                 initial=self._first,
+                **self._units,
             )
             say(line)
 

@@ -72,4 +72,5 @@ def test_unmodulated_attention_runs_once_an_image(project, monkeypatch):
 
     monkeypatch.setattr(SelfAttention, "forward", counting)
     ok(*FINETUNE, "--set", "batch_size=45", "--set", "group_size=3")
-    assert seen == [15, 6]  # the images of train, then of val; they have 45 and 18 questions
+    # Calibration, the one step and validation. Train has 45 questions, and val has 18.
+    assert seen == [15, 15, 6]
