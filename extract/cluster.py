@@ -28,6 +28,7 @@ from pipeline.store.shards import rows_of, write_shard
 from pipeline.store.writer import StoreWriter
 
 CONNECT_SECONDS = 15
+SHARDS_PER_THREAD = 6
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,8 @@ class Cluster:
             finished = as_completed(loop=client.loop)
             store = (writer.folder.absolute, writer.layout, self.device)
             while True:
-                # Two shards a thread keep workers busy, those that join later too.
-                room = 2 * max(1, sum(client.nthreads().values())) - len(running)
+                # Enough shards wait to keep workers busy while this process syncs a record.
+                room = SHARDS_PER_THREAD * max(1, sum(client.nthreads().values())) - len(running)
                 for some in islice(waiting, max(0, room)):
                     shard = writer.assign(len(some))
                     # A partial, because dask would search a list of jobs for futures.
