@@ -3,6 +3,7 @@
 import gzip
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,15 @@ def photos(source: Path, folder: Path, count: int) -> Path:
     """Shifted copies, so that no two have the same content."""
     target, originals = folder / f"photos-{count}", sorted(source.rglob("*.jpg"))
     target.mkdir(parents=True, exist_ok=True)
-    for number, original in enumerate(islice(cycle(originals), count)):
-        path = target / f"{number:012d}.jpg"
+
+    def make(number: int) -> None:
+        path, (shift, which) = target / f"{number:012d}.jpg", divmod(number, len(originals))
         if not path.exists():
-            shift = number // len(originals)
-            ImageChops.offset(Image.open(original), shift, 3 * shift).save(path, quality=95)
+            original = Image.open(originals[which])
+            ImageChops.offset(original, shift, 3 * shift + shift // 97).save(path, quality=95)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(make, range(count)))
     return target
 
 

@@ -7,10 +7,18 @@ from pathlib import Path
 
 import torch
 import torchvision
+from torch.utils.flop_counter import FlopCounterMode
 
 from pipeline.backbone.attention import SelfAttention
 from pipeline.hardware import choose_device, has_bf16
 from pipeline.models.top_down import GatedTanh
+from pipeline.questions.discovery import find_data
+from pipeline.run import Run
+from pipeline.store.reader import FeatureStore
+from pipeline.transfer import map_tensors
+from train.loop import Trainer
+from train.preparation import Inputs, Questions
+from train.ranks import Ranks
 
 DEVICE = choose_device("auto")
 
@@ -27,7 +35,7 @@ def rate(step: Callable[[], object], each: int, steps: int = 3) -> float:
         return time.perf_counter() - began
 
     seconds(1)
-    steps *= 10 if DEVICE.type == "cuda" else 1
+    steps *= 30 if DEVICE.type == "cuda" else 1
     return each * steps / seconds(steps)
 
 
@@ -35,17 +43,29 @@ def _mixed() -> torch.autocast:
     return torch.autocast(DEVICE.type, torch.bfloat16, enabled=has_bf16(DEVICE))
 
 
-def matrix_peak() -> float:
-    """Operations a second in a large product, in the arithmetic that `auto` picks."""
+def describe_device() -> dict[str, float]:
+    """`peak` is operations a second in a large product, in the arithmetic that `auto` picks."""
     side = 8192 if DEVICE.type == "cuda" else 2048
     dtype = torch.bfloat16 if has_bf16(DEVICE) else torch.float32
     a = torch.randn(side, side, device=DEVICE).to(dtype)
-    return max(rate(lambda: a @ a, 2 * side**3, 10) for _ in range(3))
+    peak = max(rate(lambda: a @ a, 2 * side**3, 10) for _ in range(3))
+    return {"gpu": DEVICE.type == "cuda", "peak": peak}
 
 
-def predict(baselines: Path, batch: int = 128) -> float:
+def operations_per_question(path: str) -> float:
+    """Those of our own matrix products, in the first training step of a run."""
+    run = Run(Path(path))
+    questions = Questions.read(find_data(run.data_unless(None), []), run.manifest.recipe.splits)
+    trainer = Trainer(run, Inputs.match(questions, FeatureStore(run.store)), Ranks(DEVICE))
+    rows = trainer.plan(1)[0]
+    with FlopCounterMode(display=False) as counter:
+        trainer.backward(map_tensors(lambda tensor: tensor.to(DEVICE), trainer.lesson(rows)))
+    return counter.get_total_flops() / len(rows)
+
+
+def predict(baselines: str, batch: int = 128) -> float:
     """The training baseline's model, forward only, in mixed precision."""
-    model = runpy.run_path(str(baselines / "train_baseline.py"))["Model"](1024).to(DEVICE).eval()
+    model = runpy.run_path(f"{baselines}/train_baseline.py")["Model"](1024).to(DEVICE).eval()
     features = torch.rand(batch, 196, 1024, device=DEVICE)
     features = features.bfloat16() if has_bf16(DEVICE) else features
     tokens = torch.randint(15_000, (batch, 14), device=DEVICE)

@@ -11,7 +11,7 @@ from pipeline.backbone.int8 import calibrate, require_support
 from pipeline.backbone.resnet import Backbone
 from pipeline.console import say
 from pipeline.errors import PipelineError
-from pipeline.images import BadImageError, decode, read_image, resized
+from pipeline.images import BadImageError, pixels_of, read_image
 from pipeline.store.identity import Extraction
 from pipeline.tensors import Tensors
 
@@ -24,7 +24,7 @@ def calibration_for(found: Found, identity: Extraction, weights: Tensors) -> tup
     random.Random(0).shuffle(paths)
     for path in paths:
         with suppress(BadImageError):  # extraction reports it
-            pixels.append(resized(decode(read_image(path)), identity.size))
+            pixels.append(pixels_of(read_image(path), identity.size, identity.preprocessing))
         if len(pixels) == SAMPLE:
             break
     if not pixels:

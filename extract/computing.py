@@ -1,30 +1,41 @@
 """From image files to coded features. One process and dask's workers share this."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from pipeline.backbone.encoder import Encoder
 from pipeline.console import Progress
 from pipeline.errors import PipelineError, examples
-from pipeline.images import BadImageError, content_key, decode, read_image, resized
+from pipeline.images import BadImageError, content_key, pixels_of, read_image
 from pipeline.store.coding import Coded, encode
+from pipeline.store.identity import Extraction
 from pipeline.store.writer import StoreWriter
 from pipeline.threads import map_ahead
+from pipeline.transfer import map_tensors
 
 # Images of 224 px in one batch. A CPU is fastest while a batch's maps stay in its cache.
-CPU_BATCH, GPU_BATCH, LARGEST_BATCH = 4, 32, 64
-MAX_GPU_THREADS = 16
+CPU_BATCH, GPU_BATCH, LARGEST_BATCH = 4, 64, 64
+MAX_GPU_DECODERS = 32
 
 
 class Job(NamedTuple):
     key: str
     name: str
     path: str
+
+
+class Decoded(NamedTuple):
+    jobs: list[Job]
+    pixels: NDArray | None  # None when there are no such jobs
+    reasons: dict[str, str]
 
 
 class Computed(NamedTuple):
@@ -47,20 +58,29 @@ def compute_batch(jobs: Sequence[Job], encoder: Encoder) -> Computed:
     A thread for each core then overlaps decoding with the network, and no core waits for another
     at the end of each layer.
     """
-    torch.set_num_threads(1)
+    return _encode(_decode(jobs, encoder.extraction), encoder)
+
+
+def _decode(jobs: Sequence[Job], extraction: Extraction) -> Decoded:
     decoded, pixels, reasons = [], [], {}
     for job in jobs:
         try:
             content = read_image(Path(job.path))
             if content_key(content) != job.key:
                 raise BadImageError("changed while being extracted; run the command again")
-            pixels.append(resized(decode(content), encoder.extraction.size))
+            pixels.append(pixels_of(content, extraction.size, extraction.preprocessing))
             decoded.append(job)
         except BadImageError as error:
             reasons[job.key] = str(error)
-    if not decoded:
+    return Decoded(decoded, np.stack(pixels) if pixels else None, reasons)
+
+
+def _encode(batch: Decoded, encoder: Encoder) -> Computed:
+    decoded, pixels, reasons = batch
+    if pixels is None:
         return Computed([], None, reasons)
-    coded = encode(encoder(np.stack(pixels)), encoder.extraction.storage).to("cpu")
+    torch.set_num_threads(1)
+    coded = map_tensors(Tensor.cpu, encode(encoder(pixels), encoder.extraction.storage))
     if bad := [job.name for job, ok in zip(decoded, coded.finite(), strict=True) if not ok]:
         raise PipelineError(
             f"The features of {examples(bad)} are not finite, so extraction stopped; finished "
@@ -70,14 +90,24 @@ def compute_batch(jobs: Sequence[Job], encoder: Encoder) -> Computed:
     return Computed([job.key for job in decoded], coded, reasons)
 
 
+def _results(
+    batches: list[Sequence[Job]], encoder: Encoder, cores: int
+) -> Generator[Computed, None, None]:
+    if encoder.device.type != "cuda":
+        yield from map_ahead(partial(compute_batch, encoder=encoder), batches, cores, 2 * cores)
+        return
+    # The cores only decode. cuDNN would plan every layer again for each thread that called it.
+    threads, decode = min(cores, MAX_GPU_DECODERS), partial(_decode, extraction=encoder.extraction)
+    with closing(map_ahead(decode, batches, threads, 2 * threads)) as decoded:
+        yield from (_encode(batch, encoder) for batch in decoded)
+
+
 def compute_here(
     encoder: Encoder, jobs: Sequence[Job], writer: StoreWriter, progress: Progress
 ) -> dict[str, str]:
     """Add the jobs to the store. Return the reason for each key that failed."""
     cores, reasons = torch.get_num_threads(), dict[str, str]()
-    threads = min(cores, MAX_GPU_THREADS) if encoder.device.type == "cuda" else cores
-    batches = in_batches(jobs, encoder)
-    results = map_ahead(lambda batch: compute_batch(batch, encoder), batches, threads, 2 * threads)
+    results = _results(in_batches(jobs, encoder), encoder, cores)
     try:
         with closing(results):
             for keys, coded, failures in results:

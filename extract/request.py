@@ -36,6 +36,7 @@ class Request:
     size: int
     precision: str
     storage: str = "uint8"
+    decode: str | None = None  # None: as the store was made
 
     @classmethod
     def of(cls, options: dict[str, Any], preset_name: str | None) -> "Request":
@@ -81,12 +82,13 @@ def plan_store(
             weights = stored_weights(store, made)
     weights = through(weights or load_weights(request.backbone, request.weights), cut)
     storage: Any = request.storage
+    usual = made.preprocessing if made else PREPROCESSING["full"]
     identity = Extraction(
         request.backbone,
         tensors_hash(weights),
         *cut,
         request.size,
-        PREPROCESSING,
+        PREPROCESSING[request.decode] if request.decode else usual,
         precision,
         attention,
         storage,
@@ -123,10 +125,11 @@ def plan_tuned_store(
             "or fine-tune with --modulation none."
         )
     fixed = {"backbone": cached.backbone, "weights": tuning.weights_source, "size": cached.size}
+    fixed["decode"] = {name: way for way, name in PREPROCESSING.items()}[cached.preprocessing]
     asked = {key: options[key] for key in fixed if options.get(key) is not None}
     if changed := differences(fixed, fixed | asked):
         raise PipelineError(
-            f"--attention takes the backbone, weights and size from {run.path}:{changed}\n"
+            f"--attention takes the network and its input from {run.path}:{changed}\n"
             "Leave those options out."
         )
     request = Request.of(options | fixed, preset_name)

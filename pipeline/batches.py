@@ -1,11 +1,10 @@
-"""From a table of questions to batches, grouped by image and read ahead of the step."""
+"""From a table of questions to batches, grouped by image."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import torch
 from numpy.typing import NDArray
 
 from pipeline.errors import PipelineError, examples
@@ -13,9 +12,7 @@ from pipeline.models.grouping import Grouping, Words, unroll
 from pipeline.models.network import Batch
 from pipeline.questions.matching import ImageMatcher
 from pipeline.questions.table import distinct
-from pipeline.store.coding import Coded
 from pipeline.store.reader import FeatureStore
-from pipeline.threads import map_ahead
 from pipeline.vocabulary import Vocabulary
 
 
@@ -67,7 +64,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self._text_of)
 
-    def batch(self, rows: NDArray, pin: bool = False) -> Batch:
+    def batch(self, rows: NDArray) -> Batch:
         """Neighbouring rows on one image share its features, and all the work on them."""
         texts, images = self._text_of[rows], self.images.of_question[rows]
         owner, position = unroll(self._lengths[texts])
@@ -77,18 +74,7 @@ class Examples:
         if self._store is None:
             return Batch(words, grouping, None, None)
         coded, mask = self._store.read_coded([self.images.keys[i] for i in images[firsts]])
-        if pin:
-            ranges = None if coded.ranges is None else coded.ranges.pin_memory()
-            coded = Coded(coded.codes.contiguous().pin_memory(), ranges)
         return Batch(words, grouping, coded, mask)
-
-    def batches(
-        self, plan: Iterable[NDArray], device: torch.device
-    ) -> Generator[Batch, None, None]:
-        """Read on threads, a few batches ahead, so that memory does not grow with the store."""
-        gpu = device.type == "cuda"
-        threads, ahead = (4, 8) if gpu else (1, 2)
-        return map_ahead(lambda rows: self.batch(rows, pin=gpu), plan, threads, ahead)
 
 
 def shuffled_plan(

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-# Part of a store's identity: change it whenever the same file would give other pixels.
-PREPROCESSING = "exif-white-bilinear-1"
+# Part of a store's identity, by --decode: a way that gives other pixels needs another name.
+PREPROCESSING = {"full": "exif-white-bilinear-1", "reduced": "reduced-exif-white-bilinear-1"}
 MAX_PIXELS = 100_000_000
 MAX_FILE_BYTES = 1 << 30
 # Named, so that no file reaches a decoder that starts another program, as PostScript's does.
@@ -42,8 +42,15 @@ def content_key(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def decode(content: bytes) -> Image.Image:
-    """Return the file's picture, upright, in 8-bit RGB."""
+def pixels_of(content: bytes, size: int, preprocessing: str) -> NDArray[np.uint8]:
+    return resized(decode(content, size if preprocessing == PREPROCESSING["reduced"] else 0), size)
+
+
+def decode(content: bytes, least_side: int = 0) -> Image.Image:
+    """Return the file's picture, upright, in 8-bit RGB.
+
+    Given `least_side`, a JPEG is decoded at a half, a quarter or an eighth, if that leaves as much.
+    """
     too_large = f"larger than the limit of {MAX_PIXELS:,} pixels; scale it down"
     if not content:
         raise BadImageError("the file is empty")
@@ -51,6 +58,8 @@ def decode(content: bytes) -> Image.Image:
         image = Image.open(io.BytesIO(content), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise BadImageError(f"{image.width}×{image.height} is {too_large}")
+        if least_side:
+            image.draft(None, (least_side, least_side))
         return upright_rgb(_load(image, content))
     except BadImageError:
         raise

@@ -63,6 +63,11 @@ backbone = together(
         type=click.Choice(["auto", "fp32", "bf16", "fp16", "int8"]),
         help="The backbone's arithmetic.  [default: auto]",
     ),
+    click.option(
+        "--decode",
+        type=click.Choice(["full", "reduced"]),
+        help="reduced reads large JPEGs faster, at a smaller scale.  [default: full]",
+    ),
 )
 
 

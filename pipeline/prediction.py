@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, overload
@@ -18,7 +18,7 @@ from pipeline.batches import Examples, ordered_plan
 from pipeline.console import Progress
 from pipeline.errors import PipelineError
 from pipeline.hardware import choose_device
-from pipeline.images import BadImageError, decode, read_image, resized, upright_rgb
+from pipeline.images import BadImageError, decode, pixels_of, read_image, resized, upright_rgb
 from pipeline.models.grouping import Grouping, Words
 from pipeline.models.network import Batch, Network, Output
 from pipeline.run import Run
@@ -26,6 +26,7 @@ from pipeline.run_weights import backbone_weights, best_weights, build_network, 
 from pipeline.store.coding import encode
 from pipeline.store.identity import Extraction
 from pipeline.tokens import question_problem, tokenize
+from pipeline.transfer import prefetched
 
 Picture = str | os.PathLike[str] | Image.Image
 
@@ -50,7 +51,7 @@ def predict(
     best, numbers = [], np.full(len(examples), -1)
     with (
         Progress("Answering", sum(map(len, plan)), "questions") as progress,
-        closing(examples.batches(plan, device)) as batches,
+        closing(prefetched(examples.batch, plan, device)) as batches,
     ):
         for batch in batches:
             logits = answer_batch(network, batch, device).logits
@@ -183,7 +184,7 @@ class TrainedRun:
 
     def _batch(self, pictures: Sequence[Picture], questions: list[str], images: Grouping) -> Batch:
         identity, words = self._extraction, Words.of(*self.vocabulary.encode(questions))
-        pixels = np.stack([resized(open_picture(picture), identity.size) for picture in pictures])
+        pixels = np.stack([_pixels(picture, identity) for picture in pictures])
         if not self.network.uses_image:
             return Batch(words, images, None, None)
         # Through the store's rounding too, so that `ask` sees what `eval` sees.
@@ -210,8 +211,21 @@ def _is_picture(value: object) -> bool:
 def open_picture(picture: Picture) -> Image.Image:
     if isinstance(picture, Image.Image):
         return upright_rgb(picture)
-    try:
+    with _naming(picture):
         return decode(read_image(Path(picture)))
+
+
+def _pixels(picture: Picture, identity: Extraction) -> NDArray:
+    if isinstance(picture, Image.Image):
+        return resized(upright_rgb(picture), identity.size)
+    with _naming(picture):
+        return pixels_of(read_image(Path(picture)), identity.size, identity.preprocessing)
+
+
+@contextmanager
+def _naming(picture: Picture) -> Iterator[None]:
+    try:
+        yield
     except BadImageError as error:
         raise PipelineError(f"Cannot use the image {picture}: {error}.") from None
 

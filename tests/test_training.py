@@ -185,7 +185,7 @@ def test_the_loss_equals_pytorchs_on_dense_targets(loss):
         "binary": (functional.binary_cross_entropy_with_logits, [[0, 1], [1, 0.6]]),
     }[loss]
     expected = function(logits, torch.tensor(dense), reduction="sum")
-    torch.testing.assert_close(targets.loss(logits, np.array([1, 0])), expected)
+    torch.testing.assert_close(targets.loss(logits, targets.wanted(np.array([1, 0]))), expected)
 
 
 def test_word_vectors_from_a_file_and_by_name(monkeypatch):

@@ -12,7 +12,7 @@ def describe_attention(trainer: Trainer) -> dict[str, Any]:
     network = trainer.state.network.eval()
     network.load_state_dict(best_weights(trainer.run))
     rows = trainer.plan(1)[0]
-    words = trainer.examples.batch(rows).words.to(trainer.ranks.device)
+    words = trainer.examples.batch(rows).to(trainer.ranks.device).words
     state, _ = network.question(network.embedding(words.tokens), words)
     layers = {
         name.split(".")[2]: layer

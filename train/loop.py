@@ -16,16 +16,18 @@ from pipeline.batches import Examples, shuffled_plan
 from pipeline.console import Progress, say
 from pipeline.errors import PipelineError
 from pipeline.hardware import release_freed_memory
-from pipeline.models.network import Batch, Network
+from pipeline.models.network import Network
 from pipeline.prediction import predict
 from pipeline.run import RESTORE, WORD_VECTORS, Run
 from pipeline.run_weights import build_network, load_vocabulary
 from pipeline.tensors import load_tensors
+from pipeline.transfer import prefetched
 from train.checkpoint import Position, State
 from train.event_log import log_epoch
 from train.preparation import Inputs
 from train.ranks import Ranks
-from train.targets import Targets
+from train.replay import Replay
+from train.targets import Lesson, Targets
 
 CALIBRATION_IMAGES = 512
 # Reading the loss makes a GPU wait, so there it is read only now and then.
@@ -48,6 +50,8 @@ class Trainer:
         torch.manual_seed(self.recipe.seed)
         self.state = State(run, build_network(run, vocabulary, ranks.device), self._initialize)
         self.replica = ranks.wrap(self.state.network)
+        alone_on_gpu = ranks.device.type == "cuda" and ranks.count == 1
+        self._learn = Replay(self.backward, ranks.device) if alone_on_gpu else self.backward
 
     def _initialize(self, network: Network) -> None:
         vectors = load_tensors(self.run.path / WORD_VECTORS, RESTORE)[0]["vectors"]
@@ -80,13 +84,19 @@ class Trainer:
         plan = shuffled_plan(images, recipe.batch_size, recipe.group_size, (recipe.seed, epoch))
         return [rows[batch] for batch in plan]
 
-    def backward(self, batch: Batch, rows: NDArray, everyone: int) -> torch.Tensor:
+    def lesson(self, rows: NDArray) -> Lesson:
+        """This rank's share of a global batch."""
+        share = self.ranks.share(rows, self.examples.images.of_question)
+        # A rank with no share holds a stand-in, so that it still joins the gradients' exchange.
+        batch = self.examples.batch(share if len(share) else rows[:1])
+        scale = self.ranks.count / len(rows)  # DDP takes the mean over ranks
+        return Lesson(batch, self.targets.wanted(share, scale))
+
+    def backward(self, lesson: Lesson) -> torch.Tensor:
         """Leave the gradient of the global batch's mean loss. Return that batch's summed loss."""
         self.state.network.train().zero_grad()
-        logits = self.replica(batch.to(self.ranks.device)).logits
-        # A rank with no share holds a stand-in, so that it still joins the gradients' exchange.
-        loss = self.targets.loss(logits[: len(rows)], rows)
-        (loss * (self.ranks.count / everyone)).backward()  # DDP takes the mean over ranks
+        loss = self.targets.loss(self.replica(lesson.batch).logits, lesson.wanted)
+        (loss * lesson.wanted.scale).backward()
         return self.ranks.total(loss.detach().double())
 
     def _update(self, step: int) -> None:
@@ -109,24 +119,22 @@ class Trainer:
         epoch = len(position.history) + 1
         plan = self.plan(epoch)
         seen, remaining = sum(map(len, plan[: position.step])), plan[position.step :]
-        shares = [ranks.share(rows, self.examples.images.of_question) for rows in remaining]
-        read = (s if len(s) else rows[:1] for s, rows in zip(shares, remaining, strict=True))
         loss = torch.tensor(position.loss, dtype=torch.float64, device=ranks.device)
         began = saved = time.monotonic()
         earlier, self.waited = position.seconds, 0.0
         per_look = GPU_STEPS_PER_LOOK if ranks.device.type == "cuda" else 1
         with (
             Progress(f"Epoch {epoch}", len(self.targets.learnable), "questions", seen) as progress,
-            closing(self.examples.batches(read, ranks.device)) as batches,
+            closing(prefetched(self.lesson, remaining, ranks.device)) as lessons,
             _deferred_signals() as caught,
         ):
-            for rows, share in zip(remaining, shares, strict=True):
+            for rows in remaining:
                 asked = time.monotonic()
-                batch = next(batches)
+                lesson = next(lessons)
                 self.waited += time.monotonic() - asked
                 step = (epoch - 1) * len(plan) + position.step + 1
                 _seed_dropout(ranks.device, (self.recipe.seed, step, ranks.rank))
-                loss += self.backward(batch, share, len(rows))
+                loss += self._learn(lesson)
                 self._update(step)
                 if step % STEPS_PER_RELEASE == 0 and ranks.device.type == "cpu":
                     release_freed_memory()

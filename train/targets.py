@@ -1,5 +1,7 @@
 """What the model should answer, and the loss."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pyarrow as pa
 import torch
@@ -9,15 +11,29 @@ from torch.nn import functional
 
 from pipeline.accuracy import soft_score
 from pipeline.models.grouping import unroll
+from pipeline.models.network import Batch
 from pipeline.questions.table import distinct, flat_answers
 from pipeline.vocabulary import Vocabulary
+
+
+class Wanted(NamedTuple):
+    cells: Tensor  # places in the flattened (B, answers) logits
+    weights: Tensor  # the target at each of them
+    counted: Tensor  # (B,) 1 for a question, 0 for filler
+    scale: Tensor  # (1,) from the summed loss to the one that is minimised
+
+
+class Lesson(NamedTuple):
+    batch: Batch
+    wanted: Wanted
 
 
 class Targets:
     """For each question, the few answers that count, with their weights."""
 
     def __init__(self, table: pa.Table, vocabulary: Vocabulary, loss: str) -> None:
-        self._binary, classes = loss == "binary", len(vocabulary.answers)
+        self._binary = loss == "binary"
+        self._classes = classes = len(vocabulary.answers)
         flat, owner = flat_answers(table)
         spellings, spelling_of = distinct(flat)
         number = vocabulary.answer_numbers(spellings)[spelling_of]
@@ -38,13 +54,17 @@ class Targets:
         share = torch.from_numpy(np.bincount(self._answers, self._weights) / len(self.learnable))
         return share.logit(eps=1e-6) if self._binary else share.log()
 
-    def loss(self, logits: Tensor, rows: NDArray) -> Tensor:
-        """Summed over the questions."""
+    def wanted(self, rows: NDArray, scale: float = 1) -> Wanted:
         owner, position = unroll(self._counts[rows])
         entries = self._starts[rows][owner] + position
-        parts = (owner * logits.shape[1] + self._answers[entries], self._weights[entries])
-        cells, weights = (torch.from_numpy(p).to(logits.device, non_blocking=True) for p in parts)
-        logits = logits.float()
+        cells, weights = owner * self._classes + self._answers[entries], self._weights[entries]
+        parts = (cells, weights, np.ones(len(rows), np.float32), np.array([scale], np.float32))
+        return Wanted(*map(torch.from_numpy, parts))
+
+    def loss(self, logits: Tensor, wanted: Wanted) -> Tensor:
+        """Summed over the questions, and not yet scaled."""
+        logits = logits[: len(wanted.counted)].float()
         # Both losses are a term of the logits alone, less the target's product with them.
-        alone = functional.softplus(logits) if self._binary else logits.logsumexp(1)
-        return alone.sum() - logits.flatten().index_select(0, cells) @ weights
+        alone = functional.softplus(logits).sum(1) if self._binary else logits.logsumexp(1)
+        chosen = logits.flatten().index_select(0, wanted.cells)
+        return alone @ wanted.counted - chosen @ wanted.weights

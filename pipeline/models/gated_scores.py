@@ -6,6 +6,7 @@ scratch space that stays in the cache, and recomputes them for the backward pass
 """
 
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -24,9 +25,14 @@ def gated_scores(image: Tensor, question: Tensor, w: Tensor, images: Grouping) -
     """
     if image.device.type == "cpu":
         with torch.autocast("cpu", enabled=False):
-            return _InCache.apply(image, question.to(w.dtype), w, images.counts)
+            return _InCache.apply(image, question.to(w.dtype), w, images.counts().tolist())
+    if w.dtype == torch.float32 and find_spec("triton"):
+        from pipeline.models import gated_scores_gpu as gpu
+
+        if gpu.works():
+            return gpu.InRegisters.apply(image, question, w, images.owner)
     value, gate = (images.spread(image) + question[:, None]).chunk(2, -1)
-    return (value.tanh() * gate.sigmoid() * w.to(value.dtype)).sum(-1, dtype=torch.float32)
+    return (value.tanh() * gate.sigmoid() * w.to(value.dtype)).sum(-1, dtype=w.dtype)
 
 
 def _sigmoids(
@@ -77,6 +83,7 @@ class _InCache(torch.autograd.Function):
         H = len(w)
         d_image, d_question, d_w = torch.empty_like(image), torch.empty_like(question), 0 * w
         chain = torch.cat([4 * w, 2 * w])
+        d_image[[index for index, count in enumerate(ctx.counts) if not count]] = 0
         total, previous = question.new_zeros(image.shape[1:]), 0
         with torch.autocast("cpu", enabled=False):
             for index, some, s in _sigmoids(image, question, ctx.counts):

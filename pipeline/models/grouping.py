@@ -1,6 +1,6 @@
 """Ragged batches without wasted work: words in questions, and questions on images."""
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,35 +8,31 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-@dataclass(frozen=True)
-class Grouping:
+class Grouping(NamedTuple):
     """Members packed group after group. Built on the host, so no step waits to learn a size."""
 
-    counts: list[int]  # members of each group
+    groups: int
+    width: int  # members of the largest
     owner: Tensor  # each member's group
     position: Tensor  # its place in the group, from 0
 
     @classmethod
     def of(cls, counts: NDArray) -> "Grouping":
         owner, position = unroll(counts)
-        return cls(counts.tolist(), torch.from_numpy(owner), torch.from_numpy(position))
-
-    def to(self, device: torch.device) -> "Grouping":
-        owner, position = (t.to(device, non_blocking=True) for t in (self.owner, self.position))
-        return replace(self, owner=owner, position=position)
+        return cls(len(counts), int(counts.max()), *map(torch.from_numpy, (owner, position)))
 
     def one_each(self) -> "Grouping":
         """The same members, each in a group of its own."""
         owner = torch.arange(len(self.owner), device=self.owner.device)
-        return Grouping([1] * len(owner), owner, torch.zeros_like(owner))
+        return Grouping(len(owner), 1, owner, torch.zeros_like(owner))
 
-    @property
-    def width(self) -> int:
-        return max(self.counts)
+    def counts(self) -> Tensor:
+        """The members of each group. On a GPU, this would wait for it."""
+        return self.owner.bincount(minlength=self.groups)
 
     def pad(self, packed: Tensor, fill: float = 0) -> Tensor:
         """(members, ...) to (groups, width, ...)."""
-        shape = (len(self.counts), self.width)
+        shape = (self.groups, self.width)
         padded = packed.new_full((shape[0] * shape[1], *packed.shape[1:]), fill)
         return padded.index_copy_(0, self._slots(), packed).unflatten(0, shape)
 
@@ -48,7 +44,7 @@ class Grouping:
         return per_group.index_select(0, self.owner)
 
     def _slots(self) -> Tensor:
-        return self.owner * self.width + self.position
+        return torch.add(self.position, self.owner, alpha=self.width)
 
 
 def unroll(counts: NDArray) -> tuple[NDArray, NDArray]:
@@ -57,8 +53,7 @@ def unroll(counts: NDArray) -> tuple[NDArray, NDArray]:
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
 
 
-@dataclass(frozen=True)
-class Words:
+class Words(NamedTuple):
     """A batch's questions, with no padding."""
 
     tokens: Tensor  # (T,)
@@ -69,7 +64,3 @@ class Words:
     def of(cls, tokens: NDArray, lengths: NDArray) -> "Words":
         pairs = Grouping.of(np.repeat(lengths, lengths))
         return cls(torch.from_numpy(tokens).long(), Grouping.of(lengths), pairs)
-
-    def to(self, device: torch.device) -> "Words":
-        tokens = self.tokens.to(device, non_blocking=True)
-        return Words(tokens, self.questions.to(device), self.pairs.to(device))

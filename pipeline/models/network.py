@@ -1,7 +1,6 @@
 """A whole model: what follows the cache's cut, from stored features to answer scores."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -16,19 +15,17 @@ from pipeline.models.top_down import TopDown
 from pipeline.models.updown import RecurrentQuestion
 from pipeline.settings import ModelSettings
 from pipeline.store.coding import Coded
+from pipeline.transfer import map_tensors
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     words: Words
     images: Grouping  # the questions on each image
     features: Coded | None  # None for a model without the image
     mask: Tensor | None  # (I, K) real locations; None when all are
 
     def to(self, device: torch.device) -> "Batch":
-        features = None if self.features is None else self.features.to(device)
-        mask = None if self.mask is None else self.mask.to(device, non_blocking=True)
-        return Batch(self.words.to(device), self.images.to(device), features, mask)
+        return map_tensors(lambda tensor: tensor.to(device), self)
 
 
 class Output(NamedTuple):

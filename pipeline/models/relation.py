@@ -14,6 +14,9 @@ from pipeline.models.grouping import Words
 from pipeline.models.top_down import Related
 from pipeline.tokens import MAX_WORDS
 
+# A score that gets no weight. Unlike -inf, it gives no NaN in a filler question with no words.
+ABSENT = -1e30
+
 
 class PerBranch(nn.Module):
     """One matrix for each of R branches, applied as one product: (R, T, in) to (R, T, out)."""
@@ -71,7 +74,7 @@ class LanguageRelations(nn.Module):
             h = self.W_s(self.U_s(w_f).relu())[..., 0].T  # equation 9: (T, R)
         else:
             h = w.new_zeros(len(w), self.branches)  # equal weights: the mean
-        a = questions.pad(h.to(self._exact(h)), -torch.inf).softmax(1)  # equation 10: (B, N, R)
+        a = questions.pad(h.to(self._exact(h)), ABSENT).softmax(1)  # equation 10: (B, N, R)
         weighted = questions.unpad(a)[..., None] * w_f.transpose(0, 1)  # (T, R, d)
         q = weighted.new_zeros(len(a), self.units).index_add(
             0, questions.owner, weighted.flatten(1)
@@ -88,7 +91,7 @@ class LanguageRelations(nn.Module):
         s = hidden @ torch.block_diag(*self.W_p.weight)  # equation 3: (pairs, R)
         distance = (pairs.spread(i) - pairs.position).abs()
         s = s.to(self._exact(s)).masked_fill(distance[:, None] > self.reach, -torch.inf)  # eq. 2
-        alpha = pairs.pad(s, -torch.inf).softmax(1).mT  # equation 5: (T, R, N)
+        alpha = pairs.pad(s, ABSENT).softmax(1).mT  # equation 5: (T, R, N)
         w_c = questions.pad(alpha).flatten(1, 2) @ questions.pad(w)  # equation 6: (B, N·R, d)
         return questions.unpad(w_c.unflatten(1, (-1, R))).transpose(0, 1)
 

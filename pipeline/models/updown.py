@@ -1,6 +1,5 @@
 """The question encoder of Anderson et al.'s Bottom-Up and Top-Down model. The rest is top_down."""
 
-import torch
 from torch import Tensor, nn
 
 from pipeline.models.grouping import Words
@@ -15,8 +14,12 @@ class RecurrentQuestion(nn.Module):
 
     def forward(self, w: Tensor, words: Words) -> tuple[Tensor, Tensor | None]:
         """From word vectors (T, d), return h_T (B, 1024): the state at the last real word."""
-        lengths = torch.tensor(words.questions.counts)
-        packed = nn.utils.rnn.pack_padded_sequence(
-            words.questions.pad(w), lengths, batch_first=True, enforce_sorted=False
-        )
+        questions = words.questions
+        padded = questions.pad(w).transpose(0, 1)
+        if w.is_cuda:  # packing needs the lengths on the host, and a graph cannot have them
+            last = questions.owner.new_zeros(questions.groups)
+            last.scatter_reduce_(0, questions.owner, questions.position, "amax")
+            states = self.gru(padded)[0].to(w.dtype)
+            return states.take_along_dim(last[None, :, None], 0)[0], None
+        packed = nn.utils.rnn.pack_padded_sequence(padded, questions.counts(), enforce_sorted=False)
         return self.gru(packed)[1][0], None

@@ -10,12 +10,6 @@ class Coded(NamedTuple):
     codes: Tensor  # (I, K, C) uint8 or float16
     ranges: Tensor | None  # (I, 2, C) float32, with uint8: value = ranges[0] + code × ranges[1]
 
-    def to(self, device: torch.device | str) -> "Coded":
-        # Only copies to a GPU are ordered before the kernels that read them.
-        overlap = torch.device(device).type == "cuda"
-        ranges = None if self.ranges is None else self.ranges.to(device, non_blocking=overlap)
-        return Coded(self.codes.to(device, non_blocking=overlap), ranges)
-
     def decode(self) -> Tensor:
         """(I, K, C) float32."""
         values = self.codes.float()

@@ -1,6 +1,7 @@
 """Adding to a store. One process coordinates at a time, and a crash loses no finished shard."""
 
 import json
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -16,6 +17,8 @@ from pipeline.store.identity import describe
 from pipeline.store.layout import GROUP, INDEX, RECORDS, Layout, is_store, read_layout, write_layout
 from pipeline.store.shards import Row, rows_of, write_shard
 
+WRITERS = 4  # shards under way at once; only a GPU fills them faster than one thread writes them
+
 
 @contextmanager
 def writing(folder: Folder, layout: Layout) -> Iterator["StoreWriter"]:
@@ -26,7 +29,7 @@ def writing(folder: Folder, layout: Layout) -> Iterator["StoreWriter"]:
             f"{folder} is not a feature store, and already holds {examples(present)}. "
             "Choose a new or empty folder with --features."
         )
-    with folder.locked(), ThreadPoolExecutor(1) as pool:
+    with folder.locked(), ThreadPoolExecutor(WRITERS) as pool:
         if not is_store(folder):
             catalogue.write_index(folder, {})
             write_layout(folder, layout)
@@ -69,7 +72,7 @@ class StoreWriter:
             folder.delete(catalogue.record_name(shard))
         self._sweep({name for record in records.values() for name in record.files})
         self._rows: list[Row] = []
-        self._writing: Future[None] | None = None
+        self._writing: deque[Future[None]] = deque()
 
     def name(self, entries: dict[str, Entry]) -> None:
         """Add names to the index. A name counts once its content has a row."""
@@ -102,19 +105,20 @@ class StoreWriter:
     def flush(self) -> None:
         if self._rows:
             self._submit()
-        self._wait()
+        self._wait(0)
 
-    def _wait(self) -> None:
-        if self._writing is not None:
-            self._writing.result()
+    def _wait(self, most: int) -> None:
+        """Until at most so many shards are under way. A failed one raises at every call."""
+        while self._writing and (len(self._writing) > most or self._writing[0].done()):
+            self._writing[0].result()
+            self._writing.popleft()
 
     def _submit(self) -> None:
-        self._wait()
+        self._wait(WRITERS - 1)
         rows, self._rows = self._rows, []
-        self._writing = self._pool.submit(self._write, rows)
+        self._writing.append(self._pool.submit(self._write, self.assign(len(rows)), rows))
 
-    def _write(self, rows: list[Row]) -> None:
-        shard = self.assign(len(rows))
+    def _write(self, shard: int, rows: list[Row]) -> None:
         self.record(shard, write_shard(self.folder, self.layout, shard, rows))
 
     def _declared_rows(self, array: str) -> int:
