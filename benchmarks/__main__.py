@@ -7,12 +7,13 @@ import click
 
 from benchmarks import growth, stages
 from benchmarks.bench import Bench
+from benchmarks.shortcuts import shortcuts
 
 PARTS = {
     part.__name__: part
     for part in (
         *(stages.extract, stages.train, stages.finetune, stages.score, stages.avx2),
-        *(growth.startup, growth.memory, growth.dask),
+        *(growth.startup, growth.commands, growth.memory, growth.dask, shortcuts),
     )
 }
 FOLDER = click.Path(path_type=Path)

@@ -1,5 +1,6 @@
 """Jobs of a realistic size, made from a few real photos and real questions."""
 
+import base64
 import gzip
 import json
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageChops
 
 QUESTIONS_PER_IMAGE = 5.4  # as in VQA v2
@@ -57,6 +59,16 @@ def questions(source: Path, folder: Path, counts: dict[str, int], images: int) -
         ]
         (target / f"answers-{split}.txt").write_text(json.dumps(given))
     return target
+
+
+def boxes(path: Path, count: int) -> Path:
+    """Bottom-up features in the original layout, with random values of which half are zero."""
+    random = np.random.default_rng(0)
+    with path.open("wb") as file:
+        for number in range(count):
+            arrays = (random.standard_normal((36, n), np.float32).clip(0) for n in (4, 2048))
+            file.write(b"%d\t640\t480\t36\t%b\t%b\n" % (number, *map(base64.b64encode, arrays)))
+    return path
 
 
 def _load(path: Path) -> Any:

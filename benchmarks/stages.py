@@ -45,7 +45,8 @@ def _stock_training(bench: Bench, *recipes: str) -> dict[str, float]:
 def train(bench: Bench) -> None:
     data, run = bench.data(bench.questions, bench.questions, bench.images), bench.fresh("run")
     where = ("--data", data, "--features", bench.store, "--run", run)
-    timed = pipeline("train", *where, "--epochs", 2, *OFFLINE)
+    # Where the job has too few images for its questions, groups are still no larger than VQA's.
+    timed = pipeline("train", *where, "--epochs", 2, "--set", "group_size=6", *OFFLINE)
     first, steady = timed.result["epochs"]
     rate, start = steady["questions_per_second"], timed.seconds - 2 * steady["seconds"]
     compare("train", rate, "questions/s", _stock_training(bench, "plain", "tuned"), start)

@@ -13,7 +13,8 @@ from itertools import islice
 import torch
 from distributed import Client, Future, KilledWorker, LocalCluster, as_completed, get_worker
 
-from extract.computing import Job, compute_batch, in_batches
+from extract.computing import compute_batch, in_batches
+from extract.decoding import Job
 from extract.request import auto_precision
 from pipeline.backbone.encoder import Encoder
 from pipeline.console import Progress, say

@@ -1,41 +1,24 @@
 """From image files to coded features. One process and dask's workers share this."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from extract.decoding import Decoded, Job, decode_ahead, decode_batch
 from pipeline.backbone.encoder import Encoder
 from pipeline.console import Progress
 from pipeline.errors import PipelineError, examples
-from pipeline.images import BadImageError, content_key, pixels_of, read_image
 from pipeline.store.coding import Coded, encode
-from pipeline.store.identity import Extraction
 from pipeline.store.writer import StoreWriter
 from pipeline.threads import map_ahead
 from pipeline.transfer import map_tensors
 
 # Images of 224 px in one batch. A CPU is fastest while a batch's maps stay in its cache.
 CPU_BATCH, GPU_BATCH, LARGEST_BATCH = 4, 64, 64
-MAX_GPU_DECODERS = 32
-
-
-class Job(NamedTuple):
-    key: str
-    name: str
-    path: str
-
-
-class Decoded(NamedTuple):
-    jobs: list[Job]
-    pixels: NDArray | None  # None when there are no such jobs
-    reasons: dict[str, str]
 
 
 class Computed(NamedTuple):
@@ -58,21 +41,12 @@ def compute_batch(jobs: Sequence[Job], encoder: Encoder) -> Computed:
     A thread for each core then overlaps decoding with the network, and no core waits for another
     at the end of each layer.
     """
-    return _encode(_decode(jobs, encoder.extraction), encoder)
+    return _encode(_decoder(encoder)(jobs), encoder)
 
 
-def _decode(jobs: Sequence[Job], extraction: Extraction) -> Decoded:
-    decoded, pixels, reasons = [], [], {}
-    for job in jobs:
-        try:
-            content = read_image(Path(job.path))
-            if content_key(content) != job.key:
-                raise BadImageError("changed while being extracted; run the command again")
-            pixels.append(pixels_of(content, extraction.size, extraction.preprocessing))
-            decoded.append(job)
-        except BadImageError as error:
-            reasons[job.key] = str(error)
-    return Decoded(decoded, np.stack(pixels) if pixels else None, reasons)
+def _decoder(encoder: Encoder) -> Callable[[Sequence[Job]], Decoded]:
+    extraction = encoder.extraction
+    return partial(decode_batch, size=extraction.size, preprocessing=extraction.preprocessing)
 
 
 def _encode(batch: Decoded, encoder: Encoder) -> Computed:
@@ -97,8 +71,7 @@ def _results(
         yield from map_ahead(partial(compute_batch, encoder=encoder), batches, cores, 2 * cores)
         return
     # The cores only decode. cuDNN would plan every layer again for each thread that called it.
-    threads, decode = min(cores, MAX_GPU_DECODERS), partial(_decode, extraction=encoder.extraction)
-    with closing(map_ahead(decode, batches, threads, 2 * threads)) as decoded:
+    with closing(decode_ahead(_decoder(encoder), batches, cores)) as decoded:
         yield from (_encode(batch, encoder) for batch in decoded)
 
 

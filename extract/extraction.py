@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from extract.computing import Job, compute_here
+from extract.computing import compute_here
+from extract.decoding import Job
 from extract.scan import Failure, Found, identify, printable, reconcile
 from pipeline.backbone.encoder import Encoder
 from pipeline.console import Progress, human_bytes, say

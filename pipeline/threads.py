@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -13,7 +13,13 @@ def map_ahead(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int
 ) -> Generator[Result, None, None]:
     """Like `map`, in order, with at most `ahead` results waiting to be taken."""
-    pool = ThreadPoolExecutor(threads)
+    return map_ahead_on(ThreadPoolExecutor(threads), function, items, ahead)
+
+
+def map_ahead_on(
+    pool: Executor, function: Callable[[Item], Result], items: Iterable[Item], ahead: int
+) -> Generator[Result, None, None]:
+    """As `map_ahead`, on a pool that is shut down afterwards."""
     waiting: deque[Future[Result]] = deque()
     try:
         for item in items:

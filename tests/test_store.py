@@ -194,6 +194,9 @@ def test_weights_from_a_file():
     save_file(weights, "w.safetensors")
     assert counts(*EXTRACT, "--weights", "w.safetensors") == (2, 0)
     assert counts(*EXTRACT) == (0, 2)  # the values are the identity, not their source
+    detector = {f"model.backbone.{name}": value for name, value in weights.items()}
+    save_file(detector | {"model.head.weight": torch.ones(1)}, "detector.safetensors")
+    assert counts(*EXTRACT, "--weights", "detector.safetensors") == (0, 2)
     message = refused(*EXTRACT, "--weights", "w.safetensors", "--backbone", "resnet50")
     assert "--backbone resnet18" in message
     torch.save(weights, "w.pth")

@@ -9,7 +9,7 @@ from torch import nn
 from pipeline.backbone.layout import DEPTHS, STEM, Place
 from pipeline.errors import PipelineError
 from pipeline.hub import fetch
-from pipeline.tensors import Tensors, load_tensors
+from pipeline.tensors import Tensors, load_tensors, under
 
 ATTENTION = "attention."  # prefix of tuned self-attention weights kept beside the ResNet's
 CONVERT = (
@@ -45,7 +45,7 @@ def load_weights(architecture: str, source: str) -> Tensors:
             )
         path = fetch(source, "model.safetensors", "pass a safetensors file as --weights FILE")
     loaded, _ = load_tensors(path, CONVERT)
-    weights = _needed({name.removeprefix("module."): value for name, value in loaded.items()})
+    weights = _needed(_unwrapped(loaded))
     if _shapes(weights) != _expected(architecture):
         fits = [other for other in DEPTHS if _shapes(weights) == _expected(other)]
         raise PipelineError(
@@ -65,6 +65,13 @@ def through(weights: Tensors, last: Place) -> Tensors:
         return int(layer.removeprefix("layer")), int(block) + 1
 
     return {name: value for name, value in weights.items() if place(name) <= last}
+
+
+def _unwrapped(weights: Tensors) -> Tensors:
+    """The one ResNet inside a larger model, such as DataParallel's `module.` or a detector."""
+    sign = "layer4.0.conv1.weight"
+    prefixes = [name.removesuffix(sign) for name in weights if name.endswith(sign)]
+    return under(prefixes[0], weights) if len(prefixes) == 1 else weights
 
 
 def _needed(weights: Tensors) -> Tensors:
