@@ -20,7 +20,10 @@ PAPER = {
     "rule": "2016",
     "location_positions": False,
     "normalize": "unit",
+    "answer_vectors": False,
+    "word_dropout": 0.0,
     "feature_noise": 0.0,
+    "inner_rate": 1.0,
     "warmup_steps": 0,
     "average_steps": 0,
 }

@@ -12,7 +12,9 @@ from pipeline.files import write_json
 from pipeline.settings import AttentionSettings, ModelSettings, Recipe
 from pipeline.store.identity import Identity
 
-FORMAT = 1
+FORMAT = 2
+# The settings that format 1 lacks, at the values that it was trained with.
+IMPLIED = {"model": {"answer_vectors": False, "word_dropout": 0.0}, "recipe": {"inner_rate": 1.0}}
 MANIFEST, VOCABULARY, METRICS = "run.json", "vocabulary.json", "metrics.jsonl"
 BEST, LAST, WORD_VECTORS = "best.safetensors", "last.safetensors", "word_vectors.safetensors"
 BACKBONE, TRAINED_ON, CACHE = "backbone.safetensors", "trained_on.safetensors", "cache.zarr"
@@ -72,6 +74,8 @@ class Run:
                     f"{path} has run format {described['format']}, and this release reads up to "
                     f"{FORMAT}. Upgrade vqa-pipeline."
                 )
+            if described["format"] == 1:
+                described |= {key: described[key] | added for key, added in IMPLIED.items()}
             self.manifest = msgspec.convert(described, Manifest)
         except (ValueError, KeyError, TypeError) as error:
             raise self._damaged(MANIFEST, error) from None

@@ -26,7 +26,9 @@ class ModelSettings(Struct, frozen=True):
     image: bool = True  # false answers from the question alone
     normalize: Literal["none", "unit", "standard"] = "standard"
     location_positions: bool = True
+    answer_vectors: bool = True
     dropout: Share | None = None
+    word_dropout: Share | None = None
     feature_noise: Annotated[float, Meta(ge=0)] | None = None
     classifier_width: Annotated[int, Meta(ge=1, le=65536)] = 1024
     # The relation model's ablations. No scales at all is the baseline of its Table 1.
@@ -51,6 +53,7 @@ class Recipe(Struct, frozen=True):
     loss: Literal["softmax", "binary"] = "softmax"
     optimizer: Literal["amsgrad", "adamax"] = "amsgrad"
     learning_rate: Annotated[float, Meta(gt=0)] | None = None
+    inner_rate: Annotated[float, Meta(ge=0)] | None = None
     warmup_steps: Annotated[int, Meta(ge=0)] | None = None
     average_steps: Annotated[int, Meta(ge=0)] | None = None
     batch_size: Count | None = None

@@ -80,7 +80,10 @@ def logits(network, settings, tokens, v):
     v_hat = sum(alpha * v_i for alpha, v_i in zip(torch.softmax(s, 0), v, strict=True))  # 17, 18
     fused = gated_tanh(top.f_v.weight, top.f_v.bias, v_hat)
     fused = fused * gated_tanh(top.f_q.weight, top.f_q.bias, q)
-    return top.output(torch.relu(top.hidden(fused)))
+    matrix = top.output.weight
+    if settings.answer_vectors:  # only another way to write the paper's one matrix
+        matrix = matrix + top.shared.vectors @ top.shared.project.weight
+    return matrix @ torch.relu(top.hidden(fused)) + top.output.bias
 
 
 def self_attention(layer, x, h):

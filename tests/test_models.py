@@ -24,6 +24,8 @@ def make(dtype=torch.float64, **changes):
     network = Network(settings, Shape(10, 8, 7, 16, (3, 3)), dtype).eval()
     if network.relations is not None:
         network.relations.scale.data.fill_(0.7)  # at λ = 0 the visual relations would go untested
+    if network.top.shared is not None:
+        network.top.shared.fill(torch.randn(7, 8))
     return settings, network.to(torch.promote_types(dtype, torch.float32))
 
 
@@ -52,6 +54,7 @@ def features():
         {"attentive_pooling": False},
         {"visual_relations": False},
         {"top_k": 100},
+        {"answer_vectors": False},
         {"model": "updown"},
     ],
     ids=str,

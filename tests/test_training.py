@@ -196,7 +196,10 @@ def test_word_vectors_from_a_file_and_by_name(monkeypatch):
         archive.writestr("glove.6B.300d.txt", text)
     monkeypatch.setattr("train.word_vectors.fetch", lambda repository, name, mend: Path(name))
     for source in ("v.txt", "glove"):
-        vectors = initial_vectors(["<unknown>", "at", "paris", "new"], source, 0)
+        vocabulary = Vocabulary(["<unknown>", "at", "paris", "new"], ["At_Paris", "other", "?"])
+        vectors, answers = initial_vectors(vocabulary, source, 0)
+        assert answers[0].tolist() == [2.5, 3.5, 4.5]
+        assert (len(vectors), len(answers.unique(dim=0))) == (4, 3)
         assert vectors[:3].tolist() == [[0, 0, 0], [4, 5, 6], [1, 2, 3]]
         assert vectors[3].any()
 
@@ -214,6 +217,7 @@ def test_settings_follow_the_size_of_the_data():
     assert [s["batch_size"] for s in (tiny, small, large)] == [8, 64, 512]
     assert (small["dropout"], small["feature_noise"]) == (0.3, 0.5)
     assert (large["dropout"], large["feature_noise"], large["learning_rate"]) == (0.1, 0, 7e-4)
+    assert (large["word_dropout"], large["inner_rate"]) == (0, 1)
     assert derive(DEFAULTS | {"dropout": 0, "epochs": 5}, 20, 196, False)["patience"] == 0
 
 

@@ -49,11 +49,14 @@ class State:
             initialize(network)
         #: The network that is validated and kept.
         self.average = copy.deepcopy(network) if recipe.average_steps else network
+        inner = network.inner_parameters()
+        outer = [p for p in network.parameters() if all(p is not other for other in inner)]
+        groups = [{"params": outer, "share": 1}, {"params": inner, "share": recipe.inner_rate}]
         self.optimizer: torch.optim.Optimizer
         if recipe.optimizer == "amsgrad":
-            self.optimizer = torch.optim.Adam(network.parameters(), amsgrad=True, fused=True)
+            self.optimizer = torch.optim.Adam(groups, amsgrad=True, fused=True)
         else:
-            self.optimizer = torch.optim.Adamax(network.parameters(), foreach=True)
+            self.optimizer = torch.optim.Adamax(groups, foreach=True)
         if (run.path / LAST).exists():
             self._load()
         elif (run.path / BEST).exists():
@@ -68,7 +71,8 @@ class State:
         self.network.load_state_dict(under("network.", tensors))
         if self.average is not self.network:
             self.average.load_state_dict(under("average.", tensors))
-        names = [name for name, _ in self.network.named_parameters()]
+        name_of = {parameter: name for name, parameter in self.network.named_parameters()}
+        names = [name_of[p] for group in self.optimizer.param_groups for p in group["params"]]
         moments = {at: under(f"optimizer.{name}/", tensors) for at, name in enumerate(names)}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
 

@@ -54,8 +54,10 @@ class Trainer:
         self._learn = Replay(self.backward, ranks.device) if alone_on_gpu else self.backward
 
     def _initialize(self, network: Network) -> None:
-        vectors = load_tensors(self.run.path / WORD_VECTORS, RESTORE)[0]["vectors"]
-        network.embedding.load_state_dict({"weight": vectors})
+        vectors = load_tensors(self.run.path / WORD_VECTORS, RESTORE)[0]
+        network.embedding.load_state_dict({"weight": vectors["vectors"]})
+        if network.top.shared is not None:
+            network.top.shared.fill(vectors["answers"])
         network.top.output.bias.detach().copy_(self.targets.prior())
         one_each = np.unique(self.examples.images.of_question, return_index=True)[1]
         sample = np.random.default_rng(self.recipe.seed).permutation(one_each)[:CALIBRATION_IMAGES]
@@ -104,7 +106,8 @@ class Trainer:
         assert recipe.learning_rate
         # Constant after the warm-up, so more epochs extend a run. Averaging stands in for decay.
         rate = recipe.learning_rate * min(1, step / (recipe.warmup_steps or 1))
-        state.optimizer.param_groups[0]["lr"] = rate
+        for group in state.optimizer.param_groups:
+            group["lr"] = rate * group["share"]
         state.optimizer.step()
         if recipe.average_steps:
             span = min(recipe.average_steps, step / 4)  # short at first, to forget the start
@@ -221,8 +224,9 @@ class Trainer:
             f"{len(self.examples.images.keys):,} images, with {len(self.vocabulary.answers):,} "
             f"answers ({left_out:,} questions have none of them and are left out).\n"
             f"Batches of {recipe.batch_size} with up to {recipe.group_size} questions an image; "
-            f"{recipe.loss} loss; {recipe.optimizer} at {recipe.learning_rate:g} after "
-            f"{recipe.warmup_steps} warm-up steps; dropout {model.dropout:g}; feature noise "
+            f"{recipe.loss} loss; {recipe.optimizer} at {recipe.learning_rate:g} "
+            f"({recipe.inner_rate:g} of that for inner layers) after {recipe.warmup_steps} warm-up "
+            f"steps; dropout {model.dropout:g}, of words {model.word_dropout:g}; feature noise "
             f"{model.feature_noise:g}; weights averaged "
             f"over {recipe.average_steps} steps; {stop}."
         )

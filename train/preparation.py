@@ -170,9 +170,9 @@ def start(
     settings = derive(settings, len(table), locations, tuning is not None)
     recipe = msgspec.convert(settings, Recipe)
     vocabulary = Vocabulary.of(table, recipe.answers)
-    vectors = initial_vectors(vocabulary.words, recipe.word_vectors, recipe.seed)
+    vectors, answers = initial_vectors(vocabulary, recipe.word_vectors, recipe.seed)
     write_json(path / VOCABULARY, {"words": vocabulary.words, "answers": vocabulary.answers})
-    save_tensors(path / WORD_VECTORS, {"vectors": vectors})
+    save_tensors(path / WORD_VECTORS, {"vectors": vectors, "answers": answers})
     seen = np.unique(fingerprints(table, inputs.training_images))
     save_tensors(path / TRAINED_ON, {"fingerprints": torch.from_numpy(seen)})
     if backbone:

@@ -27,6 +27,8 @@ def derive(
     rate = 7e-4 + small * (2e-3 - 7e-4)  # from the relation paper's, to what small data prefers
     default("learning_rate", round(rate * min(1, batch / 64) ** 0.5, 5))
     default("dropout", round(0.1 + 0.2 * small, 2))
+    default("inner_rate", round(1 - 0.8 * small, 2))
+    default("word_dropout", round(0.1 * small, 2))
     default("feature_noise", round(0.5 * small, 2))
     default("warmup_steps", min(steps, 500))
     default("average_steps", min(3 * steps, 1000))

@@ -3,6 +3,7 @@
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -15,6 +16,8 @@ from torch import Tensor
 from pipeline.console import say
 from pipeline.errors import PipelineError
 from pipeline.hub import fetch
+from pipeline.tokens import MAX_WORDS, tokenize
+from pipeline.vocabulary import Vocabulary
 
 WORD_UNITS = 300
 RANDOM_SCALE = 0.4  # the spread of GloVe's own values
@@ -22,9 +25,14 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GLOVE = {"glove": "glove.6B", "glove.6b": "glove.6B", "glove.840b": "glove.840B.300d"}
 
 
-def initial_vectors(words: Sequence[str], source: str, seed: int) -> Tensor:
-    """Pretrained where the source has the word, random elsewhere, and zero for unknown words."""
-    found = {}
+def initial_vectors(vocabulary: Vocabulary, source: str, seed: int) -> tuple[Tensor, Tensor]:
+    """A vector for each question word, and for each answer the mean of its words' vectors.
+
+    They are pretrained where the source has the word, and random elsewhere. Unknown words get zero.
+    """
+    asked = vocabulary.words
+    parts = [tokenize(answer)[:MAX_WORDS] or [answer] for answer in vocabulary.answers]
+    words, found = list(dict.fromkeys(chain(asked, *parts))), {}
     if source.lower() == "minilm":
         found = _minilm(words[1:])
     elif source.lower() != "none":
@@ -32,13 +40,15 @@ def initial_vectors(words: Sequence[str], source: str, seed: int) -> Tensor:
     units = len(next(iter(found.values()))) if found else WORD_UNITS
     random = torch.Generator().manual_seed(seed)
     vectors = torch.randn(len(words), units, generator=random) * RANDOM_SCALE
-    for number, word in enumerate(words):
-        if word in found:
-            vectors[number] = torch.from_numpy(found[word])
+    number_of = {word: number for number, word in enumerate(words)}
+    for word, vector in found.items():
+        vectors[number_of[word]] = torch.from_numpy(vector)
     vectors[0] = 0
     if found:
-        say(f"{source} has vectors for {len(found):,} of {len(words) - 1:,} words.")
-    return vectors
+        known = len(found.keys() & asked)
+        say(f"{source} has vectors for {known:,} of {len(asked) - 1:,} words.")
+    answers = [vectors[[number_of[word] for word in part]].mean(0) for part in parts]
+    return vectors[: len(asked)], torch.stack(answers)
 
 
 def _minilm(words: Sequence[str]) -> dict[str, np.ndarray]:

@@ -11,7 +11,7 @@ from pipeline.backbone.resnet import Backbone
 from pipeline.models.grouping import Grouping, Words
 from pipeline.models.locations import Locations
 from pipeline.models.relation import LanguageRelations, VisualRelations
-from pipeline.models.top_down import TopDown
+from pipeline.models.top_down import AnswerVectors, TopDown
 from pipeline.models.updown import RecurrentQuestion
 from pipeline.settings import ModelSettings
 from pipeline.store.coding import Coded
@@ -69,7 +69,9 @@ class Network(nn.Module):
         )
         if s.image and s.normalize == "standard":
             self.top.expect_centred_features()
-        self.noise = s.feature_noise or 0
+        if s.answer_vectors:
+            self.top.shared = AnswerVectors(s.classifier_width, shape.answers, shape.word_units)
+        self.noise, self.word_dropout = s.feature_noise or 0, s.word_dropout or 0
         self.backbone: Backbone | None = None
         self.modulated = False
 
@@ -78,9 +80,17 @@ class Network(nn.Module):
         backbone.cast_frozen(self.dtype)
         self.backbone, self.modulated = backbone, modulated
 
+    def inner_parameters(self) -> list[nn.Parameter]:
+        """Those that `inner_rate` slows down."""
+        layers = (self.embedding, self.question, self.top.hidden)
+        return [parameter for layer in layers for parameter in layer.parameters()]
+
     def forward(self, batch: Batch) -> Output:
         with self._arithmetic():
-            q, word_weights = self.question(self.embedding(batch.words.tokens), batch.words)
+            w = self.embedding(batch.words.tokens)
+            if self.training and self.word_dropout:  # to the zero vector of an unknown word
+                w = w * (torch.rand(len(w), 1, device=w.device) >= self.word_dropout)
+            q, word_weights = self.question(w, batch.words)
             if batch.features is None:
                 return Output(self.top(None, q), None, word_weights, None)
             v = self.locations(self._maps(batch, q), self.dtype)

@@ -14,6 +14,7 @@ from pipeline.models.grouping import Grouping
 
 HIDDEN = 512
 CENTRED_GAIN = 3.0  # makes up for what averaging over locations cancels
+ANSWER_LENGTH = 3.0
 
 
 class Related(NamedTuple):
@@ -82,6 +83,26 @@ def _pool(weights: Tensor, v: Tensor, images: Grouping, noise: Tensor | float | 
     return pooled + torch.randn(pooled.shape, device=v.device) * (noise * sharpness)
 
 
+class AnswerVectors(nn.Module):
+    """A part of the output matrix that like answers share: their word vectors times a projection.
+
+    The model can express nothing new with it, but what it learns of one answer carries over.
+    """
+
+    vectors: Tensor
+
+    def __init__(self, width: int, answers: int, units: int) -> None:
+        super().__init__()
+        self.project = nn.Linear(width, units, bias=False)
+        self.register_buffer("vectors", torch.zeros(answers, units))
+
+    def fill(self, vectors: Tensor) -> None:
+        self.vectors.copy_(ANSWER_LENGTH * functional.normalize(vectors - vectors.mean(0)))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return functional.linear(self.project(hidden), self.vectors)
+
+
 class TopDown(nn.Module):
     """With `channels` None there is no image, and the question is classified alone."""
 
@@ -96,6 +117,7 @@ class TopDown(nn.Module):
         self.f_q = GatedTanh(question_units, HIDDEN)
         self.dropout = nn.Dropout(dropout)
         self.hidden, self.output = nn.Linear(HIDDEN, width), nn.Linear(width, answers)
+        self.shared: AnswerVectors | None = None
 
     def expect_centred_features(self) -> None:
         """Centred features average to almost nothing, and f_v(0) = 0 would silence the question.
@@ -109,4 +131,6 @@ class TopDown(nn.Module):
         fused = self.f_q(self.dropout(q))
         if attended is not None:
             fused = fused * self.f_v(self.dropout(self.gain * attended))
-        return self.output(self.dropout(self.hidden(fused).relu()))
+        hidden = self.dropout(self.hidden(fused).relu())
+        logits = self.output(hidden)
+        return logits if self.shared is None else logits + self.shared(hidden)
