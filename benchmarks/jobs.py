@@ -24,7 +24,10 @@ def photos(source: Path, folder: Path, count: int) -> Path:
         path, (shift, which) = target / f"{number:012d}.jpg", divmod(number, len(originals))
         if not path.exists():
             original = Image.open(originals[which])
-            ImageChops.offset(original, shift, 3 * shift + shift // 97).save(path, quality=95)
+            shifted = ImageChops.offset(original, shift, 3 * shift + shift // 97)
+            scratch = folder / f"{number}.partial"  # so that a killed job leaves no half photo
+            shifted.save(scratch, "JPEG", quality=95)
+            scratch.rename(path)
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(make, range(count)))

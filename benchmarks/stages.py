@@ -39,7 +39,11 @@ def extract(bench: Bench) -> None:
 
 def _stock_training(bench: Bench, *recipes: str) -> dict[str, float]:
     steps = ("--steps", 100 if bench.on_gpu else 4)
-    return {recipe: bench.baseline("train_baseline.py", recipe, *steps) for recipe in recipes}
+    rates = {recipe: bench.baseline("train_baseline.py", recipe, *steps) for recipe in recipes}
+    if bench.on_gpu:  # where small batches wait for their kernels' launches
+        larger = ("tuned", "--steps", 30, "--batch-size", 512)
+        rates["tuned, in batches of 512"] = bench.baseline("train_baseline.py", *larger)
+    return rates
 
 
 def train(bench: Bench) -> None:
