@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from benchmarks.bench import Bench
 from benchmarks.processes import pipeline
 
-FOLDS, SEEDS, EPOCHS = 4, 3, 8
+FOLDS, SEEDS = 4, 3
+RECIPE = ("--epochs", 8, "--set", "dropout=0.5")
 # Small enough that DAQUAR's 320×243 copies can be decoded at half their scale.
 NETWORK = ("--backbone", "resnet34", "--size", 112)
 EXACT = ("--precision", "fp32", "--storage", "float16")
@@ -79,7 +80,7 @@ def shortcuts(bench: Bench) -> None:
         pipeline("extract", *where, *NETWORK, *EXACT, *options)
     pairs = defaultdict(list)  # each shortcut's results, with and without it
     for seed in range(SEEDS):
-        train = ("train", "--data", folds[seed], "--features", exact, "--epochs", EPOCHS)
+        train = ("train", "--data", folds[seed], "--features", exact, *RECIPE)
         run = here / f"default-{seed}"
         pipeline(*train, "--seed", seed, "--run", run)
         usual = _answers(run, exact)

@@ -215,7 +215,7 @@ def test_a_papers_preset_with_real_glove_lines(project, shared):
 def test_settings_follow_the_size_of_the_data():
     tiny, small, large = (derive(DEFAULTS, n, 196, False) for n in (20, 5534, 443_757))
     assert [s["batch_size"] for s in (tiny, small, large)] == [8, 64, 512]
-    assert (small["dropout"], small["feature_noise"]) == (0.5, 0.5)
+    assert (small["dropout"], small["feature_noise"]) == (0.3, 0.5)
     assert (large["dropout"], large["feature_noise"], large["learning_rate"]) == (0.1, 0, 7e-4)
     assert (large["word_dropout"], large["inner_rate"]) == (0, 1)
     assert derive(DEFAULTS | {"dropout": 0, "epochs": 5}, 20, 196, False)["patience"] == 0

@@ -1,11 +1,10 @@
-"""Settings that follow from the size of the data. docs/training.md gives the evidence."""
+"""Settings that follow from the size of the data. docs/accuracy.md gives the evidence."""
 
 import math
 from typing import Any
 
-# Regularisation is full up to SMALL questions, and has faded out by LARGE. Half of the added
-# dropout has gone by MEDIUM.
-SMALL, MEDIUM, LARGE = 6_000, 10_000, 100_000
+# Regularisation is full up to the first number of questions, and has faded out by the second.
+SMALL, LARGE = 6_000, 100_000
 
 
 def derive(
@@ -18,10 +17,7 @@ def derive(
         if chosen[key] is None:
             chosen[key] = value
 
-    def fading_by(end: int) -> float:
-        return min(1, max(0, math.log(end / questions) / math.log(end / SMALL)))
-
-    small = fading_by(LARGE)
+    small = min(1, max(0, math.log(LARGE / questions) / math.log(LARGE / SMALL)))
     # The ResNet's activations, or the relations of very many locations, take the memory.
     largest = 64 if locations > 1024 else 128 if through_backbone else 512
     default("batch_size", min(largest, max(8, 2 ** round(math.log2(questions) / 2))))
@@ -30,7 +26,7 @@ def derive(
     default("group_size", min(8, max(1, batch // 8)))
     rate = 7e-4 + small * (2e-3 - 7e-4)  # from the relation paper's, to what small data prefers
     default("learning_rate", round(rate * min(1, batch / 64) ** 0.5, 5))
-    default("dropout", round(0.1 + 0.2 * small + 0.2 * fading_by(MEDIUM), 2))
+    default("dropout", round(0.1 + 0.2 * small, 2))
     default("inner_rate", round(1 - 0.8 * small, 2))
     default("word_dropout", round(0.1 * small, 2))
     default("feature_noise", round(0.5 * small, 2))

@@ -17,6 +17,8 @@ from pipeline.settings import ModelSettings
 from pipeline.store.coding import Coded
 from pipeline.transfer import map_tensors
 
+CACHED_VALUES = 1 << 20
+
 
 class Batch(NamedTuple):
     words: Words
@@ -93,7 +95,7 @@ class Network(nn.Module):
             q, word_weights = self.question(w, batch.words)
             if batch.features is None:
                 return Output(self.top(None, q), None, word_weights, None)
-            v = self.locations(self._maps(batch, q), self.dtype)
+            v = self._prepared(batch, q)
             images = batch.images.one_each() if self.modulated else batch.images
             related = None if self.relations is None else self.relations(v, batch.mask)
             noise = self.noise * self.locations.spread(v) if self.training and self.noise else None
@@ -117,6 +119,14 @@ class Network(nn.Module):
     def _arithmetic(self) -> torch.autocast:
         device = self.embedding.weight.device.type
         return torch.autocast(device, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def _prepared(self, batch: Batch, q: Tensor) -> Tensor:
+        assert batch.features is not None
+        if self.backbone is not None or q.is_cuda:
+            return self.locations(self._maps(batch, q), self.dtype)
+        # A few images at a time, so that their float32 values never leave a CPU's cache.
+        parts = batch.features.split(max(1, CACHED_VALUES // batch.features.codes[0].numel()))
+        return torch.cat([self.locations(part.decode(), self.dtype) for part in parts])
 
     def _maps(self, batch: Batch, q: Tensor) -> Tensor:
         assert batch.features is not None
