@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from pathlib import Path
 
 import msgspec
@@ -32,7 +33,7 @@ class _Answer(msgspec.Struct, gc=False):
 
 class _Annotation(msgspec.Struct, gc=False):
     question_id: int | str
-    answers: list[_Answer]
+    answers: tuple[_Answer, ...]  # unlike a list, the collector stops tracking it
     answer_type: str = ""
     question_type: str = ""
 
@@ -106,10 +107,12 @@ def _read_annotations(path: Path) -> pa.Table:
             raise PipelineError(f"{path}, record {start + len(notes) + 1}: {problem}.") from None
         except msgspec.DecodeError as error:
             raise PipelineError(f"{path}, record {start + len(notes) + 1}: {error}.") from None
-        answers = [[str(given.answer) for given in note.answers] for note in notes]
+        # One list for all, because a list for each keeps the garbage collector busy.
+        answers = [str(given.answer) for note in notes for given in note.answers]
+        offsets = [0, *accumulate(len(note.answers) for note in notes)]
         part = {
             "id": [str(note.question_id) for note in notes],
-            "answers": pa.array(answers, pa.list_(pa.string())),
+            "answers": pa.ListArray.from_arrays(offsets, pa.array(answers, pa.string())),
             "answer_type": [note.answer_type for note in notes],
             "question_type": [note.question_type for note in notes],
         }
