@@ -51,7 +51,8 @@ class State:
         self.average = copy.deepcopy(network) if recipe.average_steps else network
         inner = network.inner_parameters()
         outer = [p for p in network.parameters() if all(p is not other for other in inner)]
-        groups = [{"params": outer, "share": 1}, {"params": inner, "share": recipe.inner_rate}]
+        shares = ((outer, 1), (inner, recipe.inner_rate))  # of the learning rate
+        groups: list[dict[str, Any]] = [{"params": p, "share": share} for p, share in shares]
         self.optimizer: torch.optim.Optimizer
         if recipe.optimizer == "amsgrad":
             self.optimizer = torch.optim.Adam(groups, amsgrad=True, fused=True)
