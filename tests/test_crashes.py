@@ -82,5 +82,8 @@ def test_a_shard_that_the_system_will_not_write():
     assert done.returncode == 1
     assert "c.0.0.0" in done.stderr
     assert "Traceback" not in done.stderr
-    assert json.loads(spawn(*arguments).stdout)["extracted"] == 300
+    again = json.loads(spawn(*arguments).stdout)
+    # The short last shard may have been under way already, and fits.
+    assert (again["extracted"], again["skipped"]) in [(300, 0), (256, 44)]
+    assert json.loads(spawn("verify", "--json").stdout)["images"] == 300
     assert len(list(Path("features.zarr/features").glob("c.*"))) == 2

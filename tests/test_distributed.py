@@ -83,7 +83,7 @@ def settings(**values):
     return [part for key, value in values.items() for part in ("--set", f"{key}={value}")]
 
 
-EXACT = settings(precision="fp32", dropout=0, feature_noise=0)
+EXACT = settings(precision="fp32", dropout=0, word_dropout=0, feature_noise=0)
 
 
 def test_two_ranks_have_the_gradients_of_one_process(project):
