@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from functools import cache
 
 import torch
 
@@ -53,14 +54,18 @@ def _keep_freed_memory() -> None:
 
     Otherwise each activation is mapped afresh and paid for in page faults.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if libc := _glibc():
         trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 32 << 20)
         libc.mallopt(trim_threshold, 1 << 30)
 
 
 def release_freed_memory() -> None:
     """Hand those blocks back, so that the gaps between them do not add up."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

@@ -48,8 +48,6 @@ class Ranks:
 
     def share(self, rows: NDArray, images: NDArray) -> NDArray:
         """This rank's part of a global batch: whole images, so none is read twice. May be empty."""
-        if self.count == 1:
-            return rows
         firsts = np.flatnonzero(np.diff(images[rows], prepend=-1))
         edges = np.append(firsts, len(rows))
         even = np.arange(self.count + 1) * len(rows) / self.count
