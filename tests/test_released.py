@@ -14,6 +14,7 @@ from conftest import ok
 
 from pipeline import FeatureStore
 
+RELEASED = Path(__file__).with_name("released")
 SETTINGS = ("--set", "word_vectors=v.txt", "--set", "classifier_width=8", "--set", "precision=fp32")
 NETWORK = ("--images", "images", "--backbone", "resnet18", "--weights", "w.safetensors")
 NETWORK += ("--stage", 1, "--size", 32, "--precision", "fp32")
@@ -24,7 +25,7 @@ COMMANDS = {
 }
 
 
-@pytest.fixture(params=sorted(Path(__file__).with_name("released").glob("*.zip")))
+@pytest.fixture(params=sorted(RELEASED.glob("*.zip")), ids=lambda path: path.stem)
 def expected(request):
     with zipfile.ZipFile(request.param) as archive:
         archive.extractall()
@@ -45,3 +46,21 @@ def test_a_run_answers_as_it_did_and_continues(expected, name):
     assert answers == [pytest.approx(answer, abs=1e-4) for answer in expected[name]]
     assert ok("eval", *run)["questions"] == 18
     assert len(ok(*COMMANDS[name], *SETTINGS, *run, "--epochs", 2)["epochs"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("held-out", ("--data", "tables/all.csv")),
+        ("deep", ("--data", "tables/deep", "--features", "deep.zarr")),
+        ("imported", ("--features", "imported.zarr")),
+    ],
+)
+@pytest.mark.parametrize("expected", [RELEASED / "format-2.zip"], indirect=True)
+def test_a_run_keeps_its_split_its_pixels_and_its_store(expected, name, options):
+    run = ("--run", f"runs/{name}")
+    assert json.loads(Path(ok("eval", *run)["results"]).read_text()) == expected["results"][name]
+    if name == "deep":
+        answers = ok("ask", "deep/1.png", "What color is it?", *run)["answers"]
+        assert answers == [pytest.approx(answer, abs=1e-4) for answer in expected[name]]
+    assert len(ok("train", *options, *SETTINGS, *run, "--epochs", 2)["epochs"]) == 2
