@@ -54,14 +54,15 @@ def initial_vectors(vocabulary: Vocabulary, source: str, seed: int) -> tuple[Ten
 def _minilm(words: Sequence[str]) -> dict[str, np.ndarray]:
     """The mean of each word's pieces in MiniLM's embedding table. Its encoder is not used."""
     mend = "train from random word vectors with --set word_vectors=none"
-    tokenizer = Tokenizer.from_file(str(fetch(MINILM, "tokenizer.json", mend))).compile()
+    tokenizer = Tokenizer.from_file(str(fetch(MINILM, "tokenizer.json", mend)))
+    tokenizer.no_padding()
     with safe_open(fetch(MINILM, "model.safetensors", mend), "np") as file:
         table = file.get_tensor("embeddings.word_embeddings.weight")
     table = table - table.mean(0)
     table *= RANDOM_SCALE / table.std()
     unknown, found = tokenizer.token_to_id("[UNK]"), {}
     for word in words:
-        pieces = tokenizer.encode(word, add_special_tokens=False, padding=None).ids
+        pieces = tokenizer.encode(word, add_special_tokens=False).ids
         if pieces and unknown not in pieces:
             found[word] = table[pieces].mean(0)
     return found
