@@ -57,10 +57,10 @@ def _answers(run: Path, store: Path, exact: bool = False) -> tuple[NDArray, NDAr
     import torch
 
     from pipeline import FeatureStore, load_run
-    from pipeline.accuracy import question_scores
-    from pipeline.batches import Examples, Images
     from pipeline.questions.discovery import find_data
     from pipeline.questions.matching import ImageMatcher
+    from pipeline.runs.examples import Examples, Images
+    from pipeline.scoring.accuracy import question_scores
 
     model, features = load_run(run), FeatureStore(store)
     if exact:

@@ -9,16 +9,16 @@ import torch
 import torchvision
 from torch.utils.flop_counter import FlopCounterMode
 
-from pipeline.backbone.attention import SelfAttention
-from pipeline.hardware import choose_device, has_bf16
+from pipeline.encoders.resnet.attention import SelfAttention
 from pipeline.models.top_down import GatedTanh
 from pipeline.questions.discovery import find_data
-from pipeline.run import Run
+from pipeline.runs.folder import Run
 from pipeline.store.reader import FeatureStore
-from pipeline.transfer import map_tensors
-from train.loop import Trainer
-from train.preparation import Inputs, Questions
-from train.ranks import Ranks
+from pipeline.system.devices import choose_device, has_bf16
+from pipeline.system.prefetch import map_tensors
+from pipeline.training.distributed import Ranks
+from pipeline.training.loop import Trainer
+from pipeline.training.start import Inputs, Questions
 
 DEVICE = choose_device("auto")
 

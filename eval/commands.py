@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from pipeline import options
-from pipeline.options import DEFAULT_RUN, PATH, show
+from pipeline.cli import options
+from pipeline.cli.options import DEFAULT_RUN, PATH, show
 
 
 @click.command("eval")
@@ -47,8 +47,8 @@ def evaluate(
       pipeline eval --split val --results theirs.json --rule 2016
     """
     from eval.scoring import as_table, score_file, score_run
-    from pipeline.console import say
-    from pipeline.run import Run
+    from pipeline.runs.folder import Run
+    from pipeline.system.console import say
 
     if results is None:
         opened = Run(run or Path(DEFAULT_RUN))
@@ -84,7 +84,7 @@ def ask(
     Example:
       pipeline ask photo.jpg "What color is the bus?" --plot why.png
     """
-    from pipeline.prediction import load_run
+    from pipeline.runs.predictor import load_run
 
     (explained,) = load_run(run, device).explain(image, question, top)
     if plot is not None:
@@ -120,12 +120,12 @@ def report(
       pipeline report
       pipeline report runs/default runs/small-k
     """
-    from eval.analysis import analyse, compare
-    from eval.page import write_page
-    from pipeline.console import say
-    from pipeline.evaluation import evaluate_run
-    from pipeline.hardware import claim_device
-    from pipeline.run import Run
+    from eval.report.analysis import analyse, compare
+    from eval.report.page import write_page
+    from pipeline.runs.evaluation import evaluate_run
+    from pipeline.runs.folder import Run
+    from pipeline.system.console import say
+    from pipeline.system.devices import claim_device
 
     opened = [Run(path) for path in [*([run] if run else []), *runs] or [Path(DEFAULT_RUN)]]
     done = [evaluate_run(each, split, data, features, claim_device(device)) for each in opened]

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from pipeline.accuracy import summarize
+from pipeline.cli.options import DEFAULT_RUN
 from pipeline.errors import PipelineError
-from pipeline.options import DEFAULT_RUN
 from pipeline.questions.discovery import find_data
 from pipeline.questions.table import Split
-from pipeline.results import read_results, write_results
-from pipeline.run import Run, is_run
+from pipeline.runs.folder import Run, is_run
+from pipeline.scoring.accuracy import summarize
+from pipeline.scoring.results import read_results, write_results
 
 RULES = {
     "2021": "the official VQA accuracy, 2021 rule",
@@ -41,8 +41,8 @@ def score_run(
     each: bool,
     device: str,
 ) -> dict[str, Any]:
-    from pipeline.evaluation import evaluate_run
-    from pipeline.hardware import claim_device
+    from pipeline.runs.evaluation import evaluate_run
+    from pipeline.system.devices import claim_device
 
     done = evaluate_run(run, split_name, data, features, claim_device(device))
     output = output or run.path / f"results-{done.split.name}.json"

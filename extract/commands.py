@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from pipeline import options
-from pipeline.options import PATH, show
+from pipeline.cli import options
+from pipeline.cli.options import PATH, show
 
 
 @click.command()
@@ -38,20 +38,20 @@ def extract(
     Example:
       pipeline extract --images coco/
     """
-    from extract.extraction import extract_folder
-    from extract.request import Request, auto_precision, plan_store, plan_tuned_store
-    from extract.scan import find_images, report_failures
-    from pipeline.console import say
-    from pipeline.hardware import claim_device
-    from pipeline.run import Run
+    from pipeline.extraction.plan import Request, auto_precision, plan_store, plan_tuned_store
+    from pipeline.extraction.scan import find_images, report_failures
+    from pipeline.extraction.update import extract_folder
+    from pipeline.runs.folder import Run
     from pipeline.store.folder import open_folder
+    from pipeline.system.console import say
+    from pipeline.system.devices import claim_device
 
     if workers and scheduler:
         raise click.UsageError("Give --workers or --scheduler, not both.")
     found, store, cluster = find_images(images), open_folder(features), None
     where = claim_device("cpu" if scheduler else device)
     if workers or scheduler:
-        from extract.cluster import Cluster
+        from pipeline.extraction.cluster import Cluster
 
         cluster = Cluster(workers, scheduler, device)
     auto = cluster.precision if cluster and scheduler else partial(auto_precision, where)
@@ -127,8 +127,8 @@ def import_(
       pipeline import train2014_obj36.tsv val2014_obj36.tsv --features bottom-up.zarr
     """
     from extract.importing import import_files
-    from pipeline.console import say
     from pipeline.store.folder import open_folder
+    from pipeline.system.console import say
 
     imported, skipped = import_files(files, open_folder(features), storage, max_boxes)
     result = {"imported": imported, "skipped": skipped, "features": features}
@@ -183,7 +183,7 @@ def download(
       pipeline download vqa2 --split train --split val
     """
     from extract.downloads import archives, download_all
-    from pipeline.console import say
+    from pipeline.system.console import say
 
     wanted = archives(dataset, splits, not no_images, mirror)
     fetched = download_all(wanted, folder)

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from pipeline.console import Progress, human_bytes, say
 from pipeline.errors import PipelineError
-from pipeline.files import file_hash, locked
+from pipeline.system.console import Progress, human_bytes, say
+from pipeline.system.files import file_hash, locked
 
 VQA = "https://s3.amazonaws.com/cvmlp/vqa/mscoco/vqa"
 COCO = "http://images.cocodataset.org/zips"  # plain HTTP, which the checksums make up for

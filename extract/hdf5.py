@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extract.foreign import Foreign, Item
-from pipeline.console import Progress, human_bytes, say
+from pipeline.encoders.images import content_key
 from pipeline.errors import PipelineError
-from pipeline.files import replacing
-from pipeline.images import content_key
 from pipeline.questions.matching import image_number
 from pipeline.store.reader import FeatureStore
-from pipeline.threads import map_ahead
+from pipeline.system.console import Progress, human_bytes, say
+from pipeline.system.files import replacing
+from pipeline.system.threads import map_ahead
 
 BLOCK_BYTES = 16 << 20
 

@@ -10,15 +10,15 @@ import torch
 from extract.bottom_up import open_tsv
 from extract.foreign import Foreign
 from extract.hdf5 import open_hdf5
-from extract.scan import printable, reconcile
-from pipeline.console import Progress
+from pipeline.encoders.spec import Import
 from pipeline.errors import PipelineError
+from pipeline.extraction.scan import printable, reconcile
 from pipeline.store.catalogue import Entry
 from pipeline.store.coding import encode
 from pipeline.store.folder import Folder
-from pipeline.store.identity import Import
 from pipeline.store.layout import Layout
 from pipeline.store.writer import StoreWriter, writing
+from pipeline.system.console import Progress
 
 
 def import_files(

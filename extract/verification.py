@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
 from pipeline.store.catalogue import read_index, read_records
 from pipeline.store.folder import Folder
-from pipeline.store.identity import Extraction
 from pipeline.store.layout import INDEX, WEIGHTS, read_layout
 from pipeline.store.reader import stored_weights
 

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipeline.accuracy import score
     from pipeline.errors import PipelineError
-    from pipeline.prediction import load_run
+    from pipeline.runs.predictor import load_run
+    from pipeline.scoring.accuracy import score
     from pipeline.store.reader import FeatureStore
 
 __all__ = ["FeatureStore", "PipelineError", "load_run", "score"]
@@ -15,8 +15,8 @@ __all__ = ["FeatureStore", "PipelineError", "load_run", "score"]
 _HOMES = {
     "FeatureStore": "pipeline.store.reader",
     "PipelineError": "pipeline.errors",
-    "load_run": "pipeline.prediction",
-    "score": "pipeline.accuracy",
+    "load_run": "pipeline.runs.predictor",
+    "score": "pipeline.scoring.accuracy",
 }
 
 

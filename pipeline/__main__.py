@@ -1,7 +1,7 @@
 import sys
 from pathlib import Path
 
-from pipeline.cli import main
+from pipeline.cli.group import main
 
 if __name__ == "__main__":
     # `python -m` puts the current folder first, where a user's train.py would shadow our stage.

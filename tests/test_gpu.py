@@ -5,15 +5,15 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from conftest import TINY, ok, relative_error
-from test_models import IMAGE_OF, QUESTIONS, batch_of, make
-from test_replay import learn, lesson_of, outcome
 
 from pipeline import FeatureStore
-from pipeline.models.gated_scores import gated_scores
 from pipeline.models.grouping import Grouping
-from pipeline.transfer import map_tensors
-from train.replay import Replay
+from pipeline.models.kernels.gated_scores import gated_scores
+from pipeline.system.prefetch import map_tensors
+from pipeline.training.cuda_graph import GraphedStep
+from tests.models.test_models import IMAGE_OF, QUESTIONS, batch_of, make
+from tests.support.project import TINY, ok, relative_error
+from tests.training.test_cuda_graph import learn, outcome, train_batch_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -50,10 +50,10 @@ def test_the_triton_kernels_equal_the_cpus(dtype, error, locations):
 @pytest.mark.parametrize("model", ["relation", "updown"])
 def test_a_replayed_step_equals_a_plain_one_and_never_waits(model):
     plain, recorded = (make(model=model)[1].train().cuda() for _ in range(2))
-    replay = Replay(partial(learn, recorded), torch.device("cuda", 0))
+    replay = GraphedStep(partial(learn, recorded), torch.device("cuda", 0))
     few, many = [(1, [2, 3])], list(zip(IMAGE_OF, QUESTIONS, strict=True))
     for batch in ((few,), (many,), (few,), (many, [9, 2, 6]), (few, [3, 3, 3]), (many[1:],)):
-        lesson = lesson_of(*batch, device="cuda")
+        lesson = train_batch_of(*batch, device="cuda")
         expected = outcome(plain, learn(plain, lesson))
         torch.testing.assert_close(outcome(recorded, replay(lesson)), expected)
     torch.cuda.set_sync_debug_mode("error")

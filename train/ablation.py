@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from pipeline.accuracy import question_scores, summarize
-from pipeline.bootstrap import Difference, paired_difference
-from pipeline.console import say
 from pipeline.errors import PipelineError
-from pipeline.evaluation import evaluate_run
-from pipeline.files import replacing, write_bytes
 from pipeline.questions.table import distinct
-from pipeline.run import Run
-from train.ranks import Ranks
-from train.session import train_run
+from pipeline.runs.evaluation import evaluate_run
+from pipeline.runs.folder import Run
+from pipeline.scoring.accuracy import question_scores, summarize
+from pipeline.scoring.intervals import Difference, paired_difference
+from pipeline.system.console import say
+from pipeline.system.files import replacing, write_bytes
+from pipeline.training.distributed import Ranks
+from pipeline.training.train import train_run
 from train.variants import Variant
 
 Row = dict[str, Any]

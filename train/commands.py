@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from pipeline import options
+from pipeline.cli import options
 
 settings = options.together(
     options.data,
@@ -50,8 +50,8 @@ def train(
 
     requested = gather(preset, config, assignments, **named)
 
-    from train.ranks import joined
-    from train.session import note_other_features, train_run
+    from pipeline.training.distributed import joined
+    from pipeline.training.train import note_other_features, train_run
 
     with joined(device) as ranks:
         result = train_run(run, requested, data, features, ranks)
@@ -90,9 +90,9 @@ def finetune(
     named = {key: rest.pop(key) for key in ("blocks", "modulation", "epochs", "seed")}
     requested = gather(preset, config, assignments, **named)
 
-    from extract.request import Request
-    from train.ranks import joined
-    from train.session import finetune_run
+    from pipeline.extraction.plan import Request
+    from pipeline.training.distributed import joined
+    from pipeline.training.train import finetune_run
 
     with joined(device) as ranks:
         result = finetune_run(run, requested, data, images, Request.of(rest, preset), ranks)
@@ -104,7 +104,7 @@ def finetune(
 
 
 def _report(result: dict[str, Any], as_json: bool, following: str) -> dict[str, Any]:
-    from pipeline.console import say
+    from pipeline.system.console import say
 
     best = result["epochs"][result["best_epoch"] - 1]
     text = f"{result['run']}: kept epoch {best['epoch']} of {len(result['epochs'])}"
@@ -156,9 +156,9 @@ def ablate(
     shared, variants = load_table(table)
     shared = gather(preset, None, []) | shared | gather(None, config, assignments, **named)
 
-    from pipeline.hardware import claim_device
+    from pipeline.system.devices import claim_device
+    from pipeline.training.distributed import Ranks
     from train import ablation
-    from train.ranks import Ranks
 
     first, ranks = shared.get("seed", 0), Ranks(claim_device(device))
     chosen = range(first, first + seeds)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pipeline.backbone.attention import Condition
-from pipeline.backbone.resnet import Backbone
+from pipeline.encoders.resnet.attention import Condition
+from pipeline.encoders.resnet.network import Backbone
 from pipeline.models.grouping import Grouping, Words
 from pipeline.models.locations import Locations
 from pipeline.models.relation import LanguageRelations, VisualRelations
@@ -15,7 +15,7 @@ from pipeline.models.top_down import AnswerVectors, TopDown
 from pipeline.models.updown import RecurrentQuestion
 from pipeline.settings import ModelSettings
 from pipeline.store.coding import Coded
-from pipeline.transfer import map_tensors
+from pipeline.system.prefetch import map_tensors
 
 CACHED_VALUES = 1 << 20
 

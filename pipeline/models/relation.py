@@ -1,7 +1,7 @@
 """The two relation encoders.
 
 Liu, Liu, Fang and Lu, "Language and Visual Relations Encoding for Visual Question Answering".
-tests/reference.py has the same equations one question at a time, exactly as the paper has them.
+tests/support/reference.py has the same equations one question at a time, as the paper has them.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pipeline.models.grouping import Words
 from pipeline.models.top_down import Related
-from pipeline.tokens import MAX_WORDS
+from pipeline.questions.tokens import MAX_WORDS
 
 # A score that gets no weight. Unlike -inf, it gives no NaN in a filler question with no words.
 ABSENT = -1e30

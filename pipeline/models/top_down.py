@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline.models.gated_scores import gated_scores
 from pipeline.models.grouping import Grouping
+from pipeline.models.kernels.gated_scores import gated_scores
 
 HIDDEN = 512
 CENTRED_GAIN = 3.0  # makes up for what averaging over locations cancels

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from pipeline.console import say
 from pipeline.errors import PipelineError
 from pipeline.questions.official import read_gqa, read_vqa
 from pipeline.questions.plain import read_plain
 from pipeline.questions.table import Split, distinct
+from pipeline.system.console import say
 
 UNSPLIT = ""
 VALIDATION_SHARE = 0.1

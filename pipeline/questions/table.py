@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pipeline.errors import PipelineError
-from pipeline.tokens import MAX_WORDS, question_problem
+from pipeline.questions.tokens import MAX_WORDS, question_problem
 
 SCHEMA = pa.schema(
     [

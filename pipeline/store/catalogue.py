@@ -9,10 +9,10 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.console import Progress
 from pipeline.store.folder import Folder
 from pipeline.store.layout import INDEX, RECORDS, Layout
-from pipeline.threads import map_ahead
+from pipeline.system.console import Progress
+from pipeline.system.threads import map_ahead
 
 UNREADABLE = (KeyError, TypeError, ValueError)
 

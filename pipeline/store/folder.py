@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from pipeline.errors import PipelineError
-from pipeline.files import file_hash, locked, write_bytes
+from pipeline.system.files import file_hash, locked, write_bytes
 
 
 class Folder(Protocol):

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 import tensorstore
 
+from pipeline.encoders.spec import Identity
 from pipeline.errors import PipelineError
 from pipeline.store.folder import Folder
-from pipeline.store.identity import Identity
 
 FORMAT = 1
 MAX_SHARD_ROWS = 256

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError, examples
 from pipeline.store.catalogue import read_index, read_records
 from pipeline.store.coding import Coded
 from pipeline.store.folder import Folder, open_folder
-from pipeline.store.identity import Extraction
 from pipeline.store.layout import INDEX, MEND, WEIGHTS, read_layout
-from pipeline.tensors import Tensors, checked_tensors
+from pipeline.system.tensors import Tensors, checked_tensors
 
 
 class FeatureStore:

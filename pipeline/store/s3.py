@@ -15,9 +15,9 @@ import boto3
 from botocore import exceptions
 from botocore.config import Config
 
-from pipeline.console import say
 from pipeline.errors import PipelineError
-from pipeline.files import LOCK, second_writer
+from pipeline.system.console import say
+from pipeline.system.files import LOCK, second_writer
 
 Result = TypeVar("Result")
 

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from pipeline.console import say
+from pipeline.encoders.spec import describe
 from pipeline.errors import PipelineError, differences, examples
-from pipeline.files import PARTIAL
 from pipeline.store import catalogue
 from pipeline.store.catalogue import Entry, Record
 from pipeline.store.coding import Coded
 from pipeline.store.folder import Folder
-from pipeline.store.identity import describe
 from pipeline.store.layout import GROUP, INDEX, RECORDS, Layout, is_store, read_layout, write_layout
 from pipeline.store.shards import Row, rows_of, write_shard
+from pipeline.system.console import say
+from pipeline.system.files import PARTIAL
 
 WRITERS = 4  # shards under way at once; only a GPU fills them faster than one thread writes them
 

@@ -1,0 +1,1 @@
+"""The command group, the options that commands share, and the demo."""

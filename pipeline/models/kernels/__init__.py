@@ -1,0 +1,1 @@
+"""Fast forms of the models' inner loops."""

@@ -1,0 +1,1 @@
+"""A run: its folder, and answering with its model."""

@@ -1,0 +1,1 @@
+"""When two answers are equal, and what a split scores. Nothing here loads torch."""

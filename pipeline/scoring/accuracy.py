@@ -1,0 +1,111 @@
+"""The official VQA accuracy, under its 2021 and 2016 rules. docs/scoring.md defines both."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from decimal import ROUND_HALF_UP, Decimal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from pipeline.errors import PipelineError, unknown
+from pipeline.questions.discovery import find_data
+from pipeline.questions.table import Split, distinct, flat_answers
+from pipeline.scoring.answer_text import normalize, punctuation, trim
+from pipeline.scoring.results import align, read_results
+
+RULES = ("2021", "2016")
+FEWEST_FOR_CONSENSUS = 4  # with fewer references, leaving one out cannot reach 100
+
+
+def score(
+    results: str | os.PathLike[str] | Mapping[Any, Any] | Iterable[Mapping[str, Any]],
+    data: str | os.PathLike[str] | None = None,
+    split: str = "val",
+    rule: str | int = "2021",
+    per_question: bool = False,
+) -> dict[str, Any]:
+    """Score a results file, its list of records, or a mapping from question id to answer."""
+    questions = find_data(None if data is None else Path(data)).read(split)
+    if isinstance(results, str | os.PathLike):
+        answers = read_results(Path(results), questions)
+    else:
+        answers = align(results, questions, "The results")
+    return summarize(questions, answers, str(rule), per_question)
+
+
+def summarize(
+    split: Split, answers: Sequence[str], rule: str, per_question: bool = False
+) -> dict[str, Any]:
+    """Percentages, under the official scorer's keys."""
+    table, scores = split.table, question_scores(split, answers, rule)
+    few = np.bincount(flat_answers(table)[1]) < FEWEST_FOR_CONSENSUS
+    summary = {
+        "overall": _means(scores, np.zeros(len(scores), np.intp))[0],
+        "perAnswerType": _by_type(scores, table["answer_type"]),
+        "perQuestionType": _by_type(scores, table["question_type"]),
+        "rule": "exact" if few.all() else f"{rule}+exact" if few.any() else rule,
+        "questions": len(scores),
+    }
+    if per_question:
+        rounded = {value: _round(100 * value) for value in set(scores.tolist())}
+        summary["perQuestion"] = dict(
+            zip(table["id"].to_pylist(), map(rounded.get, scores.tolist()), strict=True)
+        )
+    return summary
+
+
+def question_scores(split: Split, answers: Sequence[str], rule: str) -> NDArray[np.float64]:
+    """Each question's score, from 0 to 1. Text is processed once for each distinct answer."""
+    if rule not in RULES:
+        raise unknown("rule", rule, RULES)
+    if not split.answered:
+        raise PipelineError(f"The split '{split.name}' has no answers, so it cannot be scored.")
+    flat, owner = flat_answers(split.table)
+    texts, codes = distinct(pa.chunked_array([*flat.chunks, pa.array(answers, pa.string())]))
+    references, predicted = codes[: len(owner)], codes[len(owner) :][owner]
+    numbers: dict[str, int] = {}
+
+    def after(step: Callable[[str], str]) -> NDArray[np.int32]:
+        return np.array([numbers.setdefault(step(t), len(numbers)) for t in texts], np.int32)
+
+    counts = np.bincount(owner)
+    few = counts < FEWEST_FOR_CONSENSUS
+    full, light = after(normalize), after(trim if rule == "2021" else str)
+    first = (np.cumsum(counts) - counts)[owner]
+    differ = (np.bincount(owner, light[references] != light[references[first]]) > 0)[owner]
+    exact = full[references] == full[predicted]
+    if rule == "2021":
+        match = np.where(differ, exact, light[references] == light[predicted])
+    else:
+        match = np.where(differ, after(punctuation)[references], light[references])
+        match = match == full[predicted]
+    match = np.where(few[owner], exact, match)
+    matches = np.bincount(owner, match)
+    # bincount adds in order, as the official scorer does, so even its rounding is reproduced.
+    consensus = np.bincount(owner, np.minimum(1, (matches[owner] - match) / 3)) / counts
+    return np.where(few, matches > 0, consensus)
+
+
+def soft_score(matches: NDArray, references: NDArray) -> NDArray:
+    """The score of an answer that `matches` of the `references` gave: `question_scores`' mean."""
+    left_in, left_out = np.minimum(1, matches / 3), np.minimum(1, (matches - 1) / 3)
+    consensus = (matches * left_out + (references - matches) * left_in) / references
+    return np.where(references < FEWEST_FOR_CONSENSUS, 1.0, consensus)
+
+
+def _round(value: float) -> float:
+    """As Python 2 did: a tie goes away from zero."""
+    return float(Decimal(value).quantize(Decimal("0.01"), ROUND_HALF_UP))
+
+
+def _means(scores: NDArray, groups: NDArray) -> list[float]:
+    return [_round(mean) for mean in 100 * np.bincount(groups, scores) / np.bincount(groups)]
+
+
+def _by_type(scores: NDArray, types: pa.ChunkedArray) -> dict[str, float]:
+    names, groups = distinct(types)
+    means = zip(names, _means(scores, groups), strict=True)
+    return {name: mean for name, mean in sorted(means) if name}

@@ -1,0 +1,1 @@
+"""Plumbing with no VQA in it: messages, files, tensors, the hub and devices."""

@@ -1,0 +1,52 @@
+"""Getting batches to the device before the step asks for them."""
+
+from collections.abc import Callable, Generator, Iterable
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.system.threads import map_ahead
+
+Item = TypeVar("Item")
+Nest = TypeVar("Nest")
+GPU_READERS = 4
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
+    """Apply `function` to every tensor in named tuples of named tuples."""
+    if isinstance(nest, tuple):
+        return type(nest)(*(map_tensors(function, part) for part in nest))
+    return function(nest) if isinstance(nest, Tensor) else nest
+
+
+def prefetched(
+    make: Callable[[Item], Nest], items: Iterable[Item], device: torch.device
+) -> Generator[Nest, None, None]:
+    """Each item's tensors on the device. Only a few are made ahead, so memory stays flat."""
+    if device.type != "cuda":
+        return map_ahead(make, items, threads=1, ahead=2)
+    copying, computing = _copying_stream(device), torch.cuda.current_stream(device)
+
+    def send(tensor: Tensor) -> Tensor:
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        np.copyto(pinned.numpy(), tensor.numpy())  # torch would start a team of threads for each
+        sent = pinned.to(device, non_blocking=True)
+        sent.record_stream(computing)
+        return sent
+
+    def load(item: Item) -> Nest:
+        with torch.cuda.stream(copying):
+            nest = map_tensors(send, make(item))
+        copying.synchronize()  # holds up this reader only
+        return nest
+
+    return map_ahead(load, items, GPU_READERS, 2 * GPU_READERS)
+
+
+@cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    # PyTorch hands out its few streams in turn. Those of high priority never record a graph here.
+    return torch.cuda.Stream(device, priority=-1)

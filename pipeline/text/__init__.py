@@ -1,0 +1,1 @@
+"""From the words of questions and answers to numbers."""

@@ -1,0 +1,67 @@
+"""The words that a model reads and the answers that it can give."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from pipeline.questions.table import distinct, flat_answers
+from pipeline.questions.tokens import tokenize
+
+UNKNOWN = "<unknown>"  # word 0. There is no padding word: batches are packed.
+
+
+def answer_class(answer: str) -> str:
+    """Only letter case and spacing merge answers. The scorer's steps would merge A+ with A-."""
+    return " ".join(answer.casefold().split())
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    words: list[str]
+    answers: list[str]
+
+    @classmethod
+    def of(cls, table: pa.Table, most_answers: int) -> "Vocabulary":
+        """Every word, and the most frequent answers, each in its most frequent spelling."""
+        # No token spans a space, so each distinct piece between spaces is tokenised once.
+        pieces = set(chain.from_iterable(map(str.split, distinct(table["question"])[0])))
+        words = sorted({word for piece in pieces for word in tokenize(piece)})
+        spellings, codes = distinct(flat_answers(table)[0])
+        totals: Counter[str] = Counter()
+        shown: dict[str, str] = {}
+        for negative, spelling in sorted(
+            zip((-np.bincount(codes)).tolist(), spellings, strict=True)
+        ):
+            if key := answer_class(spelling):
+                totals[key] -= negative
+                shown.setdefault(key, spelling.strip())
+        kept = sorted(totals, key=lambda key: (-totals[key], key))[:most_answers]
+        return cls([UNKNOWN, *words], [shown[key] for key in kept])
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {word: number for number, word in enumerate(self.words)}
+
+    def encode(self, questions: Sequence[str]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+        """All the questions' word numbers end to end, and each question's length."""
+        known: dict[str, list[int]] = {}
+        tokens: list[int] = []
+        ends = [0]
+        for question in questions:
+            for piece in question.split():
+                if piece not in known:
+                    known[piece] = [self._numbers.get(word, 0) for word in tokenize(piece)]
+                tokens += known[piece]
+            ends.append(len(tokens))
+        return np.array(tokens, np.int32), np.diff(ends)
+
+    def answer_numbers(self, answers: Sequence[str]) -> NDArray[np.int64]:
+        """-1 for an answer that the model cannot give."""
+        numbers = {answer_class(answer): number for number, answer in enumerate(self.answers)}
+        return np.array([numbers.get(answer_class(answer), -1) for answer in answers], np.int64)

@@ -1,0 +1,1 @@
+"""From a store and questions to a run."""
