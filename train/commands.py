@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from pipeline.cli import options
+from pipeline.cli import encoder_options, options
 
 settings = options.together(
     options.data,
@@ -62,10 +62,10 @@ def train(
 
 
 @click.command()
-@options.backbone
+@encoder_options.backbone
 @click.option("--blocks", help="Where self-attention goes: STAGES:BLOCKS.  [default: 3:2,4,6]")
 @click.option("--modulation", type=click.Choice(["none", "gamma", "beta"]), help="[default: none]")
-@options.storage
+@encoder_options.storage
 @options.run("runs/attention")
 @settings
 def finetune(

@@ -11,10 +11,11 @@ import click
 from pipeline.errors import PipelineError
 
 COMMANDS = {
-    "extract": ("extract.commands:extract", "Cache a ResNet's features for a folder of images."),
+    "extract": ("extract.pictures:extract", "Cache a ResNet's features for a folder of images."),
     "train": ("train.commands:train", "Train a model on the cached features."),
     "eval": ("eval.commands:evaluate", "Score a run, or a results file, on a split."),
     "ask": ("eval.commands:ask", "Answer a question about a picture."),
+    "data": ("pipeline.cli.data:data", "Show how the question files are read."),
     "finetune": ("train.commands:finetune", "Train self-attention inside the frozen ResNet."),
     "report": ("eval.commands:report", "Write an HTML page about a run, or compare runs."),
     "ablate": ("train.commands:ablate", "Run a table of variants over several seeds."),

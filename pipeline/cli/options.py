@@ -42,31 +42,18 @@ data = click.option(
     help="The questions' folder, or one of their files.  [default: that of the run, else vqa/, "
     "the current folder or the images' folder]",
 )
-storage = click.option(
-    "--storage",
-    type=click.Choice(["uint8", "float16"]),
-    default="uint8",
-    help="How values are kept.  [default: uint8]",
-)
-backbone = together(
-    click.option("--images", type=PATH, metavar="DIR", required=True, help="Read at any depth."),
-    click.option("--backbone", help="A ResNet, ResNeXt or Wide-ResNet.  [default: resnet50]"),
+questions = together(
     click.option(
-        "--weights",
-        metavar="HUB_ID|FILE|random",
-        help="Safetensors weights.  [default: timm/BACKBONE.tv_in1k]",
-    ),
-    click.option("--stage", type=click.IntRange(1, 4), help="The last stage.  [default: 3]"),
-    click.option("--size", type=click.IntRange(32, 2048), help="Side in pixels.  [default: 224]"),
-    click.option(
-        "--precision",
-        type=click.Choice(["auto", "fp32", "bf16", "fp16", "int8"]),
-        help="The backbone's arithmetic.  [default: auto]",
+        "--data",
+        multiple=True,
+        metavar="[SPLIT=]PATH",
+        help="The questions' folder or file; or SPLIT=PATH for each split.  [default: that of the "
+        "run, else vqa/, the current folder or the images' folder]",
     ),
     click.option(
-        "--decode",
-        type=click.Choice(["full", "reduced"]),
-        help="reduced reads large JPEGs faster, at a smaller scale.  [default: full]",
+        "--columns",
+        metavar="image=A,...",
+        help="Which fields hold image, question, answer, split, group, id and choices.",
     ),
 )
 
