@@ -18,15 +18,15 @@ from pipeline.system.tensors import Tensors, under
 class Encoder:
     """The network that an `Extraction` describes. Threads may share one."""
 
-    def __init__(self, extraction: Extraction, weights: Tensors, device: torch.device) -> None:
-        architecture, attention = extraction.backbone, {}
-        if extraction.attention:
-            for place in parse_blocks(extraction.attention, architecture):
-                layer = SelfAttention(output_shape(architecture, place[0], extraction.size)[1])
+    def __init__(self, spec: Extraction, weights: Tensors, device: torch.device) -> None:
+        architecture, attention = spec.backbone, {}
+        if spec.attention:
+            for place in parse_blocks(spec.attention, architecture):
+                layer = SelfAttention(output_shape(architecture, place[0], spec.size)[1])
                 layer.load_state_dict(under(f"{ATTENTION}{block_name(place)}.", weights))
                 attention[place] = layer
-        self.extraction, self.device = extraction, device
-        network = Backbone(architecture, weights, None, extraction.cut, attention)
+        self.spec, self.device = spec, device
+        network = Backbone(architecture, weights, None, spec.cut, attention)
         # The fused kernels' ReLU turns NaN into 0, so bad weights are sought before fusing.
         with torch.no_grad():
             if not network(torch.zeros(1, 32, 32, 3, dtype=torch.uint8)).isfinite().all():
@@ -34,11 +34,11 @@ class Encoder:
                     "The backbone's weights give features that are not finite. Use other --weights."
                 )
         self.network: nn.Module
-        if extraction.calibration is None:
-            self.network = network.for_inference(device, DTYPES[extraction.precision])
+        if spec.calibration is None:
+            self.network = network.for_inference(device, DTYPES[spec.precision])
         else:  # its kernels are the CPU's, wherever the model runs
             self.device = torch.device("cpu")
-            self.network = Int8Backbone(network, extraction.calibration)
+            self.network = Int8Backbone(network, spec.calibration)
 
     def __call__(self, pixels: NDArray) -> Tensor:
         """(I, size, size, 3) bytes to (I, K, C), on the device."""

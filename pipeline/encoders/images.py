@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-# Part of a store's identity, by --decode: a way that gives other pixels needs another name.
-PREPROCESSING = {"full": "exif-white-bilinear-1", "reduced": "reduced-exif-white-bilinear-1"}
+from pipeline.encoders.spec import Extraction
+
 MAX_PIXELS = 100_000_000
 MAX_FILE_BYTES = 1 << 30
 # Named, so that no file reaches a decoder that starts another program, as PostScript's does.
@@ -42,8 +42,17 @@ def content_key(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def pixels_of(content: bytes, size: int, preprocessing: str) -> NDArray[np.uint8]:
-    return resized(decode(content, size if preprocessing == PREPROCESSING["reduced"] else 0), size)
+def pixels_of(content: bytes | Image.Image, spec: Extraction, _: object = None) -> NDArray:
+    """What the encoder sees: the whole picture, uncropped, as (size, size, 3) bytes."""
+    if isinstance(spec, int):  # until the predictor passes a spec
+        return resized(picture_of(content), spec)
+    if isinstance(content, bytes) and spec.decode == "reduced":
+        return resized(decode(content, spec.size), spec.size)
+    return resized(picture_of(content, spec), spec.size)
+
+
+def picture_of(content: bytes | Image.Image, spec: Extraction | None = None) -> Image.Image:
+    return decode(content) if isinstance(content, bytes) else upright_rgb(content)
 
 
 def decode(content: bytes, least_side: int = 0) -> Image.Image:

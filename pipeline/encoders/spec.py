@@ -1,43 +1,71 @@
-"""All that decides a store's values. The list of images is no part of it."""
+"""All that decides a store's values, as data. The list of images is no part of it."""
 
 import hashlib
+import json
 from typing import Any, Literal
 
 import msgspec
 
 from pipeline.encoders.resnet.layout import Place, output_shape
+from pipeline.errors import differences
+
+Colour = tuple[float, float, float]
+Range = tuple[float, float]
+Precision = Literal["fp32", "bf16", "fp16", "int8"]
+Storage = Literal["uint8", "float16"]
+
+IMAGENET_MEAN, IMAGENET_SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# Rules that give other pixels for the same file need another number. Those of number 1 scale each
+# deep picture by its own extremes, and pass over colour profiles.
+PIXEL_RULES = 2
 
 
-class Extraction(msgspec.Struct, frozen=True, tag="extraction", tag_field="source"):
+class Extraction(msgspec.Struct, frozen=True, kw_only=True, tag="extraction", tag_field="source"):
     """Features computed from images."""
 
-    backbone: str
+    family: str = "resnet"  # or that of a pretrained vision transformer
+    backbone: str  # a ResNet's architecture, or else the family
+    config: dict[str, Any] = {}  # what a transformer needs beside its weights
     weights: str  # hash of the weights before the cut, tuned self-attention included
-    stage: int
-    block: int  # the last block of `stage` that is run
+    text: str | None = None  # hash of the text side's weights
+    stage: int = 0  # a ResNet's cut; transformers are run whole
+    block: int = 0  # the last block of `stage` that is run
+    attention: str | None = None  # the blocks with self-attention
+
     size: int
-    preprocessing: str
-    precision: Literal["fp32", "bf16", "fp16", "int8"]
-    attention: str | None  # the blocks with self-attention
-    storage: Literal["uint8", "float16"]
-    calibration: tuple[float, ...] | None = None  # int8: each convolution's largest output
+    decode: Literal["full", "reduced"] = "full"
+    pixel_rules: int = PIXEL_RULES
+    range: Range | None = None  # black and white in deep pictures; None until there is one
+    resampling: str = "bilinear"
+    mean: Colour = IMAGENET_MEAN
+    spread: Colour = IMAGENET_SPREAD
+
+    channels: int = 0
+    grid: tuple[int, int] = (0, 0)
+    extra: int = 0  # rows after the grid's, such as a class token
+    storage: Storage = "uint8"
+    calibration: tuple[float, ...] | None = None  # int8: each layer's largest value
+
+    # Only recorded, int8 apart: the floating-point formats round the same features.
+    precision: Precision = "fp32"
+    weights_source: str | None = None
+
+    preprocessing: str | None = None  # until stores and runs call `migrated`
+
+    def __post_init__(self) -> None:
+        if self.preprocessing:
+            new = migrated(msgspec.to_builtins(self))
+            for key in ("decode", "pixel_rules", "channels", "grid"):
+                msgspec.structs.force_setattr(self, key, new[key])
+            msgspec.structs.force_setattr(self, "preprocessing", None)
 
     @property
     def cut(self) -> Place:
         return self.stage, self.block
 
     @property
-    def grid(self) -> tuple[int, int]:
-        side = output_shape(self.backbone, self.stage, self.size)[0]
-        return side, side
-
-    @property
     def locations(self) -> int:
-        return self.grid[0] * self.grid[1]
-
-    @property
-    def channels(self) -> int:
-        return output_shape(self.backbone, self.stage, self.size)[1]
+        return self.grid[0] * self.grid[1] + self.extra
 
 
 class Import(msgspec.Struct, frozen=True, tag="import", tag_field="source"):
@@ -46,15 +74,64 @@ class Import(msgspec.Struct, frozen=True, tag="import", tag_field="source"):
     channels: int
     locations: int  # the most that an image may have
     grid: tuple[int, int] | None  # None for a list of boxes
-    storage: Literal["uint8", "float16"]
+    storage: Storage
+    detector: str | None = None  # tells apart features of one shape
+
+    @property
+    def extra(self) -> int:
+        return 0
 
 
 Identity = Extraction | Import
 
 
 def describe(identity: Identity) -> dict[str, Any]:
-    """Comparable, and short enough to show."""
+    """What must match, short enough to show."""
     described = dict(msgspec.to_builtins(identity))
-    if calibration := described.get("calibration"):
-        described["calibration"] = hashlib.sha256(repr(list(calibration)).encode()).hexdigest()[:32]
+    if isinstance(identity, Extraction):
+        del described["weights_source"]
+        described["precision"] = "int8" if identity.precision == "int8" else "floating point"
+        described["range"] = identity.range and range_text(identity.range)
+        for key in ("calibration", "config"):
+            text = json.dumps(described[key], sort_keys=True).encode()
+            described[key] = hashlib.sha256(text).hexdigest()[:32] if described[key] else None
     return described
+
+
+def range_text(span: Range) -> str:
+    """As --range takes it, with no digit lost."""
+    return ",".join(repr(float(end)).removesuffix(".0") for end in span)
+
+
+def mismatch(trained: Identity, offered: Identity) -> str:
+    """Why a run cannot use a store, and the mend, as lines to follow a colon. Empty if it can."""
+    has, given = describe(trained), describe(offered)
+    mend = "Use a store made with the run's settings, or train another --run."
+    if isinstance(trained, Extraction) and isinstance(offered, Extraction):
+        # How deep pictures are scaled matters only if both sides may have had some.
+        if any(one.pixel_rules > 1 and one.range is None for one in (trained, offered)):
+            given |= {key: has[key] for key in ("pixel_rules", "range")}
+        option = "--like RUN"
+        if trained.range and given | {"range": has["range"]} == has:
+            option = f"--range {has['range']}"
+        mend = f"Extract into a new --features path with {option}, or train another --run."
+    changed = differences(has, given)
+    return changed and f"{changed}\n{mend}"
+
+
+def migrated(described: dict[str, Any]) -> dict[str, Any]:
+    """Today's form of the identity in a store of format 1, or in a run of format 1 or 2."""
+    if not described.get("preprocessing"):
+        return described
+    kept = {key: value for key, value in described.items() if key != "preprocessing"}
+    side, channels = output_shape(kept["backbone"], kept["stage"], kept["size"])
+    return kept | {
+        "family": "resnet",
+        "decode": "reduced" if described["preprocessing"].startswith("reduced") else "full",
+        "pixel_rules": 1,
+        "resampling": "bilinear",
+        "mean": IMAGENET_MEAN,
+        "spread": IMAGENET_SPREAD,
+        "channels": channels,
+        "grid": (side, side),
+    }

@@ -24,7 +24,7 @@ def calibration_for(found: Listing, identity: Extraction, weights: Tensors) -> t
     random.Random(0).shuffle(paths)
     for path in paths:
         with suppress(BadImageError):  # extraction reports it
-            pixels.append(pixels_of(read_image(path), identity.size, identity.preprocessing))
+            pixels.append(pixels_of(read_image(path), identity))
         if len(pixels) == SAMPLE:
             break
     if not pixels:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import islice
 
+import msgspec
 import torch
 from distributed import Client, Future, KilledWorker, LocalCluster, as_completed, get_worker
 
@@ -126,7 +127,7 @@ _loading = threading.Lock()
 
 
 @lru_cache(maxsize=1)
-def _loaded(address: str, identity: Extraction, device: str) -> tuple[Folder, Encoder]:
+def _loaded(address: str, described: bytes, device: str) -> tuple[Folder, Encoder]:
     """Once for each worker process. A local cluster's workers are named 0, 1, ..."""
     folder, name = open_folder(address), get_worker().name
     if device in ("auto", "cuda") and torch.cuda.is_available() and isinstance(name, int):
@@ -136,6 +137,7 @@ def _loaded(address: str, identity: Extraction, device: str) -> tuple[Folder, En
             f"A worker cannot see the store {address}. Every worker needs the images and the store "
             "at the same paths as this machine."
         )
+    identity = msgspec.json.decode(described, type=Extraction)
     return folder, Encoder(identity, stored_weights(folder, identity), claim_device(device))
 
 
@@ -143,7 +145,7 @@ def _shard(
     address: str, layout: Layout, device: str, shard: int, jobs: Sequence[Job]
 ) -> tuple[Record | None, dict[str, str]]:
     with _loading:
-        folder, encoder = _loaded(address, layout.identity, device)
+        folder, encoder = _loaded(address, msgspec.json.encode(layout.identity), device)
     rows, reasons = [], dict[str, str]()
     for batch in in_batches(jobs, encoder):
         keys, coded, failures = compute_batch(batch, encoder)

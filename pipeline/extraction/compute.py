@@ -29,7 +29,7 @@ class Computed(NamedTuple):
 
 def in_batches(jobs: Sequence[Job], encoder: Encoder) -> list[Sequence[Job]]:
     size = GPU_BATCH if encoder.device.type == "cuda" else CPU_BATCH
-    size = max(1, min(LARGEST_BATCH, int(size * (224 / encoder.extraction.size) ** 2)))
+    size = max(1, min(LARGEST_BATCH, int(size * (224 / encoder.spec.size) ** 2)))
     # A power of two divides a full shard, so workers make the same batches as one process does.
     size = 1 << (size.bit_length() - 1)
     return [jobs[start : start + size] for start in range(0, len(jobs), size)]
@@ -45,8 +45,7 @@ def compute_batch(jobs: Sequence[Job], encoder: Encoder) -> Computed:
 
 
 def _decoder(encoder: Encoder) -> Callable[[Sequence[Job]], Decoded]:
-    extraction = encoder.extraction
-    return partial(decode_batch, size=extraction.size, preprocessing=extraction.preprocessing)
+    return partial(decode_batch, spec=encoder.spec)
 
 
 def _encode(batch: Decoded, encoder: Encoder) -> Computed:
@@ -54,7 +53,7 @@ def _encode(batch: Decoded, encoder: Encoder) -> Computed:
     if pixels is None:
         return Computed([], None, reasons)
     torch.set_num_threads(1)
-    coded = map_tensors(Tensor.cpu, encode(encoder(pixels), encoder.extraction.storage))
+    coded = map_tensors(Tensor.cpu, encode(encoder(pixels), encoder.spec.storage))
     if bad := [job.name for job, ok in zip(decoded, coded.finite(), strict=True) if not ok]:
         raise PipelineError(
             f"The features of {examples(bad)} are not finite, so extraction stopped; finished "

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.encoders.images import BadImageError, content_key, pixels_of, read_image
+from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
 from pipeline.system.threads import map_ahead, map_ahead_on
 
@@ -32,14 +33,14 @@ class Decoded(NamedTuple):
     reasons: dict[str, str]  # by key, for those that could not
 
 
-def decode_batch(jobs: Sequence[Job], size: int, preprocessing: str) -> Decoded:
+def decode_batch(jobs: Sequence[Job], spec: Extraction) -> Decoded:
     decoded, pixels, reasons = [], [], {}
     for job in jobs:
         try:
             content = read_image(Path(job.path))
             if content_key(content) != job.key:
                 raise BadImageError("changed while being extracted; run the command again")
-            pixels.append(pixels_of(content, size, preprocessing))
+            pixels.append(pixels_of(content, spec))
             decoded.append(job)
         except BadImageError as error:
             reasons[job.key] = str(error)

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from msgspec import structs
 
-from pipeline.encoders.images import PREPROCESSING
-from pipeline.encoders.resnet.layout import Place, end_of, parse_blocks
+from pipeline.encoders.resnet.layout import Place, end_of, output_shape, parse_blocks
 from pipeline.encoders.resnet.weights import default_source, load_weights, through
-from pipeline.encoders.spec import Extraction
+from pipeline.encoders.spec import PIXEL_RULES, Extraction
 from pipeline.errors import PipelineError, differences
 from pipeline.extraction.calibration import calibration_for
 from pipeline.extraction.scan import Listing
@@ -82,16 +81,22 @@ def plan_store(
             weights = stored_weights(store, made)
     weights = through(weights or load_weights(request.backbone, request.weights), cut)
     storage: Any = request.storage
-    usual = made.preprocessing if made else PREPROCESSING["full"]
+    decode: Any = request.decode or (made.decode if made else "full")
+    side, channels = output_shape(request.backbone, cut[0], request.size)
     identity = Extraction(
-        request.backbone,
-        tensors_hash(weights),
-        *cut,
-        request.size,
-        PREPROCESSING[request.decode] if request.decode else usual,
-        precision,
-        attention,
-        storage,
+        backbone=request.backbone,
+        weights=tensors_hash(weights),
+        stage=cut[0],
+        block=cut[1],
+        attention=attention,
+        size=request.size,
+        decode=decode,
+        pixel_rules=made.pixel_rules if made else PIXEL_RULES,
+        channels=channels,
+        grid=(side, side),
+        storage=storage,
+        precision=precision,
+        weights_source=request.weights,
     )
     if precision == "int8":
         if attention:
@@ -125,7 +130,7 @@ def plan_tuned_store(
             "or fine-tune with --modulation none."
         )
     fixed = {"backbone": cached.backbone, "weights": tuning.weights_source, "size": cached.size}
-    fixed["decode"] = {name: way for way, name in PREPROCESSING.items()}[cached.preprocessing]
+    fixed["decode"] = cached.decode
     asked = {key: options[key] for key in fixed if options.get(key) is not None}
     if changed := differences(fixed, fixed | asked):
         raise PipelineError(

@@ -10,7 +10,8 @@ import torch
 from PIL import Image
 
 import pipeline
-from pipeline.encoders.images import PREPROCESSING, content_key, decode
+from pipeline.encoders.images import content_key, decode
+from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
 from pipeline.extraction import decoding
 from tests.support.project import TINY, ok, refused, relative_error, write_pictures
@@ -36,7 +37,7 @@ def test_reduced_decoding_is_recorded_and_reproduced():
     extract = ("extract", "--images", "images", *TINY, "--precision", "fp32", "--device", "cpu")
     ok(*extract, "--features", "full.zarr")
     ok(*extract, "--decode", "reduced")
-    assert "preprocessing" in refused(*extract, "--decode", "full")
+    assert "decode" in refused(*extract, "--decode", "full")
     write_photo("images/same-pixels.jpg", comment="other bytes")
     assert ok(*extract)["extracted"] == 1
     reduced, full = (pipeline.FeatureStore(name) for name in ("features.zarr", "full.zarr"))
@@ -56,7 +57,7 @@ def test_processes_decode_as_threads_do(monkeypatch):
     Path("images/bad.png").write_bytes(b"no picture")
     files = sorted(Path("images").iterdir())
     jobs = [decoding.Job(content_key(file.read_bytes()), file.name, str(file)) for file in files]
-    each = partial(decoding.decode_batch, size=32, preprocessing=PREPROCESSING["full"])
+    each = partial(decoding.decode_batch, spec=Extraction(backbone="", weights="", size=32))
     batches = [jobs[:4], jobs[4:9], jobs[9:]]
     on_threads = list(decoding.decode_ahead(each, batches, 2))
     assert [len(batch.reasons) for batch in on_threads] == [0, 0, 1]
