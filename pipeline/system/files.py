@@ -1,8 +1,10 @@
 """Writes that survive a crash, and the lock that keeps a second writer out."""
 
+import errno
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,12 +16,20 @@ from pipeline.errors import PipelineError
 
 LOCK = ".lock"
 PARTIAL = ".partial"
+WINDOWS = os.name == "nt"
 
 
 def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    """Windows flushes only what is open for writing, and cannot open a folder."""
+    folder = path.is_dir()
+    if WINDOWS and folder:
+        return
+    descriptor = os.open(path, os.O_RDWR if WINDOWS else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if not (folder and error.errno in (errno.EINVAL, errno.ENOTSUP)):  # some network shares
+            raise
     finally:
         os.close(descriptor)
 
@@ -29,6 +39,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that replaces `path`, whole and on disk, if the block succeeds."""
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
     path.parent.mkdir(parents=True, exist_ok=True)
+    partial.unlink(missing_ok=True)  # a dead process of our number may have left a hard link
     try:
         yield partial
         sync(partial)
@@ -43,6 +54,16 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Give `target` the content of `source`, without using more disk where the system allows."""
+    source = source.resolve(strict=True)  # else a link to a symbolic link may be made
+    with replacing(target) as partial:
+        try:
+            partial.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, partial)
 
 
 def write_json(path: Path, value: Any) -> None:

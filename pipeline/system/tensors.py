@@ -1,55 +1,128 @@
 """Named tensors on disk, always as safetensors: reading one can never run code."""
 
 import hashlib
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load, save
+from safetensors.torch import load
 from torch import Tensor
 
 from pipeline.errors import PipelineError
-from pipeline.system.files import write_bytes
+from pipeline.system.files import replacing
 
 Tensors = dict[str, Tensor]
 
+QUICK = "xxh3-"
+TYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    """No copy, for a contiguous tensor on the CPU."""
+    if not tensor.numel():
+        return memoryview(b"")
+    flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
+
+
+def _pieces(tensors: Mapping[str, Tensor], note: str) -> list[bytes | memoryview]:
+    """A safetensors file, as its header and views of the tensors.
+
+    The library's own writers copy everything first, or leave their scratch file after a kill.
+    """
+    widest_first = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
+    plain = {name: tensors[name].detach().cpu().contiguous() for name in widest_first}
+    metadata = {"note": note, "checksum": quick_hash(plain, note)}
+    header: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name, value in plain.items():
+        span = [end, end := end + value.nbytes]
+        header[name] = {"dtype": TYPES[value.dtype], "shape": value.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 64)  # mapped tensors then start on a cache line
+    return [len(text).to_bytes(8, "little"), text, *map(_bytes_of, plain.values())]
+
 
 def serialize(tensors: Mapping[str, Tensor], note: str = "") -> bytes:
-    plain = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
-    return save(plain, metadata={"note": note})
+    return b"".join(_pieces(tensors, note))
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "") -> None:
-    write_bytes(path, serialize(tensors, note))
+    """The file carries a checksum of its tensors and its note."""
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.writelines(_pieces(tensors, note))
 
 
-def load_tensors(path: Path, mend: str) -> tuple[Tensors, str]:
-    """Return the tensors and the note saved with them. `mend` is advice for a bad file."""
+def _mapped(path: Path) -> tuple[Tensors, dict[str, str]]:
+    with safe_open(path, "pt") as file:
+        names = file.keys()
+        return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+
+
+def load_tensors(path: Path, mend: str, mapped: bool = False) -> tuple[Tensors, str]:
+    """Return the tensors and the note saved with them. `mend` is advice for a bad file.
+
+    `mapped` tensors are not copied. They keep the file open, so Windows cannot replace it.
+    """
     try:
-        with safe_open(path, "pt") as file:
-            names = file.keys()
-            tensors = {name: file.get_tensor(name).clone() for name in names}
-            return tensors, (file.metadata() or {}).get("note", "")
+        tensors, metadata = _mapped(path)
     except (SafetensorError, OSError) as error:
         raise PipelineError(f"Cannot read {path} as safetensors ({error}). {mend}") from error
+    note, checksum = metadata.get("note", ""), metadata.get("checksum", "")
+    if checksum.startswith(QUICK) and checksum != quick_hash(tensors, note):
+        raise PipelineError(f"{path} fails its checksum. {mend}")
+    return tensors if mapped else {name: value.clone() for name, value in tensors.items()}, note
 
 
-def checked_tensors(read: Callable[[], bytes], expected_hash: str, name: str, mend: str) -> Tensors:
+def checked_tensors(
+    source: Path | Callable[[], bytes], expected_hash: str, name: str, mend: str
+) -> Tensors:
+    """Frozen weights, against either kind of hash. A path is mapped, and so never copied."""
     try:
-        tensors = load(read())
+        tensors = _mapped(source)[0] if isinstance(source, Path) else load(source())
     except (SafetensorError, FileNotFoundError) as error:
         raise PipelineError(f"{name} is missing or damaged. {mend}") from error
-    if tensors_hash(tensors) != expected_hash:
+    if not has_hash(tensors, expected_hash):
         raise PipelineError(f"{name} fails its checksum. {mend}")
     return tensors
 
 
+def has_hash(tensors: Mapping[str, Tensor], expected: str) -> bool:
+    return (quick_hash if expected.startswith(QUICK) else tensors_hash)(tensors) == expected
+
+
+def quick_hash(tensors: Mapping[str, Tensor], note: str = "") -> str:
+    """Of names, types, shapes and bytes, at the speed of memory. It finds accidents, not fraud."""
+    digest = xxhash.xxh3_128(json.dumps(note).encode())
+    for name, value in sorted(tensors.items()):
+        digest.update(json.dumps([name, str(value.dtype), value.shape]).encode())
+        digest.update(_bytes_of(value))
+    return QUICK + digest.hexdigest()
+
+
 def tensors_hash(tensors: Mapping[str, Tensor]) -> str:
+    """Of the values as float32. It names a ResNet's weights in every format of store and run."""
     digest = hashlib.sha256()
     for name, value in sorted(tensors.items()):
         digest.update(f"{name}{tuple(value.shape)}".encode())
-        digest.update(value.detach().to("cpu", torch.float32).contiguous().numpy().data)
+        digest.update(_bytes_of(value.float()))
     return digest.hexdigest()[:32]
 
 
