@@ -1,6 +1,7 @@
 """Real kills at random moments. `python -m tests.support.crashes 50` runs that many seeds."""
 
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,11 +13,11 @@ import torch
 from safetensors.torch import load_file
 
 from pipeline import FeatureStore
-from tests.support.project import COMMAND, TINY, spawn, write_pictures, write_project
+from tests.support.project import COMMAND, SMALL, TINY, spawn, write_pictures, write_project
 
 SIGNALS = (signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 EXTRACT = ("extract", "--images", "many", *TINY, "--size", 64, "--features")
-TRAIN = ("train", "--epochs", 3, "--set", "checkpoint_seconds=0.1", "--run")
+TRAIN = ("train", *SMALL, "--epochs", 3, "--set", "checkpoint_seconds=0.1", "--run")
 IMAGES = 800
 
 
@@ -51,17 +52,23 @@ class Victim:
     def kill_and_continue(self, seed):
         """Return the finished output, and whether the signal came before the command's end."""
         target, number = self.folder / f"{self.arguments[0]}-{seed}", SIGNALS[seed % len(SIGNALS)]
-        process = self._start(target)
-        time.sleep(random.Random(seed).uniform(0, 0.9 * self.seconds))
-        process.send_signal(number)
-        messages = process.communicate(timeout=60)[1]
-        assert "Traceback" not in messages, messages
+        delay = random.Random(seed).uniform(0, 0.9 * self.seconds)
+        for _ in range(4):  # the machine may have been slower when the whole command was timed
+            shutil.rmtree(target, ignore_errors=True)
+            process = self._start(target)
+            time.sleep(delay)
+            process.send_signal(number)
+            messages = process.communicate(timeout=60)[1]
+            assert "Traceback" not in messages, messages
+            if hit := "Next" not in messages and process.returncode in (-number, 128 + number):
+                break
+            delay /= 2
         finished = {path: path.stat().st_mtime_ns for path in target.glob("shards/*.parquet")}
         done = spawn(*self.arguments, target, cwd=self.folder)
         assert done.returncode == 0, done.stderr
         assert all(path.stat().st_mtime_ns == written for path, written in finished.items())
         assert not list(target.rglob(".*partial")) + list(target.glob(".tmp*"))
-        return target, "Next" not in messages
+        return target, hit
 
 
 def prepare(folder):

@@ -73,3 +73,11 @@ def write_project(folder, images=24):
 
 def relative_error(value, reference):
     return float((value - reference).norm() / reference.norm())
+
+
+def settings(**values):
+    return [part for key, value in values.items() for part in ("--set", f"{key}={value}")]
+
+
+# A quick model that needs no download.
+SMALL = settings(word_vectors="none", scales=3, classifier_width=32)

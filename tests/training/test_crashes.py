@@ -20,12 +20,12 @@ def victims(tmp_path_factory):
 
 @pytest.mark.parametrize("seed", [1, 2, 3])
 def test_a_killed_extraction_ends_with_the_same_store(victims, seed):
-    crashes.check_extraction(victims[0], seed)
+    assert crashes.check_extraction(victims[0], seed), "no signal landed before the end"
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])
 def test_a_killed_training_ends_with_the_same_weights(victims, seed):
-    crashes.check_training(victims[1], seed)
+    assert crashes.check_training(victims[1], seed), "no signal landed before the end"
 
 
 def test_an_interrupt_saves_within_the_epoch(project, monkeypatch):

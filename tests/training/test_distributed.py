@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from pipeline import FeatureStore
-from tests.support.project import COMMAND, TINY, ok, relative_error, write_pictures
+from tests.support.project import COMMAND, TINY, ok, relative_error, settings, write_pictures
 
 
 def same_store(a, b):
@@ -77,10 +77,6 @@ def torchrun(*arguments):
     )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)  # one object: only one rank prints
-
-
-def settings(**values):
-    return [part for key, value in values.items() for part in ("--set", f"{key}={value}")]
 
 
 EXACT = settings(precision="fp32", dropout=0, word_dropout=0, feature_noise=0)

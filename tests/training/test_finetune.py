@@ -4,12 +4,12 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 
 import pipeline
 from pipeline.encoders.images import resized
 from pipeline.encoders.resnet.attention import SelfAttention
 from pipeline.encoders.resnet.weights import load_weights
+from pipeline.training.loop import Trainer
 from tests.support import reference
 from tests.support.project import TINY, ok, refused, relative_error
 
@@ -22,11 +22,7 @@ def test_the_full_recipe(project):
     result = ok(*FINETUNE, *FAST)
     assert result["attention_parameters"] == 1.25 * 128**2 + 1
     assert result["gamma"]["2:2"] != 0
-    weights, kept = (
-        load_weights("resnet18", "random"),
-        load_file("runs/attention/backbone.safetensors"),
-    )
-    assert all(torch.equal(weights[name], kept[name]) for name in weights)
+    weights = load_weights("resnet18", "random")
 
     assert "attention: has None" in refused(*TUNED)
     assert "size: has 32" in refused(*TUNED, "--size", 64)
@@ -61,6 +57,26 @@ def test_a_modulated_run_answers_but_cannot_be_cached(project, modulation, model
     evaluated = json.loads(Path(scores["results"]).read_text())
     assert [a[0]["answer"] for a in asked] == [record["answer"] for record in evaluated]
     assert "depend on the question" in refused(*TUNED, "--features", "tuned.zarr")
+
+
+def test_training_changes_the_attention_and_nothing_of_the_resnet(project, monkeypatch):
+    train, seen = Trainer.train, []
+
+    def tensors(trainer):
+        backbone = trainer.state.network.backbone
+        return {k: v.clone() for k, v in (*backbone.named_parameters(), *backbone.named_buffers())}
+
+    def watched(self):
+        before, position = tensors(self), train(self)
+        seen.extend([before, tensors(self)])
+        return position
+
+    monkeypatch.setattr(Trainer, "train", watched)
+    ok(*FINETUNE, *FAST)
+    before, after = seen
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if ".attention." in name}
+    assert len(changed) == 4 < len(before) - 4
 
 
 def test_unmodulated_attention_runs_once_an_image(project, monkeypatch):
