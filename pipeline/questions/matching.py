@@ -1,90 +1,165 @@
-"""Which image of a store a question's `image` cell means."""
+"""Which picture of a store a question's `image` cell means."""
 
+import filecmp
+import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
+from pathlib import Path
+from urllib.parse import unquote
 
 from pipeline.errors import PipelineError, examples
+from pipeline.questions.splits import split_in
 
-COCO = re.compile(r"(?:coco|abstract_v002)_[a-z-]+[0-9]{4}_([0-9]+)|([0-9]{12})", re.IGNORECASE)
+CONTENT = "content:"  # with a content key, names a picture that is inside a Parquet file
+# COCO's ids are under a million, which tells its twelve digits from a date or a bar code.
+COCO = re.compile(r"(?:(coco|abstract_v002)_[a-z-]+[0-9]{4}_|0{6}(?=[0-9]{6}$))([0-9]{1,19})", re.I)
+COCO_FOLDER = re.compile(r"(?:train|val|test)20[0-9]{2}|(?:ms)?coco.*", re.IGNORECASE)
 EXTENSION = re.compile(r"\.(?=[0-9]*[A-Za-z])[A-Za-z0-9]{2,5}$")
+ADDRESS = re.compile(r"(?:https?|s3|gs|ftp)://[^/]*([^?#]*)", re.IGNORECASE)
+ABSOLUTE = re.compile(r"[/\\~]|[A-Za-z]:[/\\]|file:")
+FEATURE_FILES = (".tsv", ".h5", ".hdf5", ".gz", ".parquet")  # origins that are not folders
+
+Parts = tuple[str, ...]
 
 
 def stem(path: str) -> str:
     return EXTENSION.sub("", path.rpartition("/")[2])
 
 
-def coco_id(name: str) -> int | None:
-    match = COCO.fullmatch(stem(name))
-    return int(match[1] or match[2]) if match else None
-
-
 def image_number(name: str) -> int | None:
     """A COCO id, or a stem that is a number."""
-    return int(stem(name)) if re.fullmatch("[0-9]{1,19}", stem(name)) else coco_id(name)
-
-
-def _clean(path: str) -> str:
-    parts = unicodedata.normalize("NFC", path).replace("\\", "/").split("/")
-    return "/".join(part for part in parts if part not in ("", ".", ".."))
+    text = stem(name)
+    if match := COCO.fullmatch(text):
+        return int(match[2])
+    return int(text) if _is_number(text) else None
 
 
 class ImageMatcher:
-    """Tries the relative path; then the end of the path, file name or stem; then the COCO id.
+    """`index` gives each name's content key and origin. Names of one content are not ambiguous.
 
-    `index` gives each name's content key and origin. Names with one content are not ambiguous.
+    Every step looks a key up, so the time for a reference does not grow with the index.
     """
 
     def __init__(self, index: Mapping[str, tuple[str, ...]]) -> None:
         self._index = index
         self._by = cache(self._group)
+        self._ending = cache(self._group_by_ending)
+        self._origin = cache(lambda path: () if path.endswith(FEATURE_FILES) else _parts(path))
+        self._known_folders = cache(lambda: {f for name in index for f in _parts(name)[:-1]})
+        self._split_folders = cache(_split_folders)
 
-    def match(self, reference: str) -> str | None:
-        if reference in self._index and not reference.isdecimal():
-            return reference
-        for candidates in self._tiers(_clean(reference)):
-            if len({self._index[name][0] for name in candidates}) > 1:
-                raise PipelineError(
-                    f"The image '{reference}' is ambiguous. It could be "
-                    f"{examples(sorted(set(candidates)), 10)}. Name it by its relative path."
-                )
-            if candidates:
-                return candidates[0]
-        return None
+    def match(self, reference: str, split: str | None = None) -> str | None:
+        """A folder named like the `split` decides between pictures that fit equally."""
+        if reference.startswith(CONTENT):
+            return self._by(self._key).get(reference.removeprefix(CONTENT), [None])[0]
+        address = ADDRESS.match(reference)
+        parts = _parts(unquote(address[1]) if address else reference)
+        fits = next(filter(None, self._tiers(reference, parts, bool(address))), []) if parts else []
+        split = split_in(split or "")
+        if split and self._differ(fits):
+            fits = [name for name in fits if self._split_folder(name)[0] == split] or fits
+        if self._differ(fits):
+            raise PipelineError(
+                f"The image '{reference}' is ambiguous. It could be "
+                f"{examples(sorted({'/'.join(self._path(name)) for name in fits}), 6)}. "
+                "Name it by more of its path."
+            )
+        if not fits or (split and self._has_namesake(fits[0], len(parts), split)):
+            return None
+        return fits[0]
 
-    def _tiers(self, reference: str) -> Iterable[list[str]]:
-        digits = reference.isascii() and reference.isdecimal() and len(reference) < 20
-        same_id = self._by(coco_id).get(int(reference), []) if digits else []
-        file = reference.rpartition("/")[2].casefold()
-        stems = self._by(_folded_stem)
-        alike = [name for key in dict.fromkeys([file, stem(file)]) for name in stems.get(key, [])]
-        if "/" in reference and len(alike) > 8:  # such as scene_1/rgb.png, scene_2/rgb.png, ...
-            tail, tails = _folded_tail(reference), self._by(_folded_tail)
-            whole = "/".join(reference.casefold().split("/")[-2:])
-            alike = [
-                name
-                for key in {tail, whole, tail.rpartition("/")[2]}
-                for name in tails.get(key, [])
-            ]
-        for fold in (str, str.casefold):
-            wanted = fold(reference)
-            yield [name for name in alike if fold(_clean(name)) == wanted and not digits]
-            yield [name for name in alike if self._ends_alike(name, wanted, fold)] + same_id
-        number = int(reference) if digits else coco_id(reference)
-        if number is not None:
-            # A spreadsheet drops the zeros of 007; features made elsewhere are named by id alone.
-            yield self._by(image_number).get(number, [])
+    def _tiers(self, reference: str, parts: Parts, is_address: bool) -> Iterator[list[str]]:
+        file = parts[-1]
+        is_number = len(parts) == 1 and _is_number(file)
+        same_id = self._by(_coco_id).get(("coco", int(file)), []) if is_number else []
+        yield self._ending_in(parts) + same_id
+        for shared in range(len(parts) - 1, 0, -1):
+            named = self._lookup(self._by(_name_key), parts[-shared:])
+            yield [name for name in named if self._may_be(name, reference, parts, is_address)]
+        if is_address and not (len(parts) > 1 and parts[-2] in self._known_folders()):
+            yield [n for n in self._ending_in((file,)) if self._may_be(n, reference, parts, True)]
+        coco = _coco_id(file)
+        if coco and (len(parts) == 1 or not file[0].isdigit() or COCO_FOLDER.fullmatch(parts[-2])):
+            yield self._by(_coco_id).get(coco, [])
+        if is_number and file == str(int(file)):  # a spreadsheet drops the zeros of 007
+            yield self._by(image_number).get(int(file), [])
+        # Features made elsewhere are named by an id alone.
+        yield [name for name in (stem(file), str(image_number(file))) if self._is_id(name)][:1]
 
-    def _ends_alike(self, name: str, wanted: str, fold: Callable[[str], str]) -> bool:
-        """Whether the paths agree wherever both speak: dogs/1.jpg is never cats/1.jpg."""
-        full = "/" + fold(_clean(f"{self._index[name][1]}/{name}"))
-        # From another machine, a path shares only the images' folder and what is under it.
-        inside = "/" + "/".join(full.split("/")[-max(2, name.count("/") + 1) :])
+    def _ending_in(self, parts: Parts) -> list[str]:
+        """The pictures whose whole path ends so. In one origin, the relative path itself wins."""
+        fits = self._lookup(self._ending(len(parts)), parts)
+        if len(fits) < 2:
+            return fits
+        whole = {name for name in fits if name.count("/") == len(parts) - 1}
+        settled = {self._index[name][1] for name in whole}
+        return [name for name in fits if name in whole or self._index[name][1] not in settled]
+
+    def _lookup(self, groups: Mapping[object, list[str]], parts: Parts) -> list[str]:
+        """With or without the extension; in the exact letter case, or else in any."""
+        text = "/".join(parts)
+        folded, bare = text.casefold(), _key(parts)
+        fits = groups.get(folded, [])
+        if bare != folded:
+            ending = folded.removeprefix(bare)
+            fits = [n for n in groups.get(bare, []) if n.casefold().endswith(ending)] or fits
+        if len(fits) < 2:
+            return fits
+        return [n for n in fits if "/".join(self._path(n)[-len(parts) :]).startswith(text)] or fits
+
+    def _may_be(self, name: str, reference: str, parts: Parts, is_address: bool) -> bool:
+        """Whether a path that ends like this picture's, and begins otherwise, means it."""
+        path = self._path(name)
+        pairs = zip(path[-2::-1], parts[-2::-1], strict=False)
+        fork = next((at for at, (a, b) in enumerate(pairs, 2) if a.casefold() != b.casefold()), 0)
+        if not fork:
+            return True
+        ours, theirs = path[-fork], parts[-fork]
+        if len({split_in(ours), split_in(theirs)} - {""}) == 2:
+            return False
+        if is_address:
+            return True
+        stored = Path(self._index[name][1], name)
+        beside = Path("/", *path[:-fork], *parts[-fork:])
+        if fork == 2 or _other_file(stored, Path(reference)) or _other_file(stored, beside):
+            return False
+        # Two paths may differ in what lies above the project, and in nothing inside it.
+        return bool(ABSOLUTE.match(reference)) or ours in Path.cwd().parts
+
+    def _has_namesake(self, name: str, spoken: int, split: str) -> bool:
+        """Whether the split's own folder, which is not in the index, has another such picture."""
+        found, depth = self._split_folder(name)
+        if found in ("", split) or depth <= spoken:
+            return False
+        path = self._path(name)
         return any(
-            path.endswith(f"/{wanted}") or f"/{wanted}".endswith(end)
-            for path, end in ((full, inside), (EXTENSION.sub("", full), EXTENSION.sub("", inside)))
+            _other_file(Path(self._index[name][1], name), folder.joinpath(*path[1 - depth :]))
+            for folder in self._split_folders(path[:-depth], split)
         )
+
+    def _split_folder(self, name: str) -> tuple[str, int]:
+        """The split of the nearest folder that is named like one, and its place from the end."""
+        for depth, folder in enumerate(self._path(name)[-2::-1], 2):
+            if split := split_in(folder):
+                return split, depth
+        return "", 0
+
+    def _differ(self, names: list[str]) -> bool:
+        return any(self._key(name) != self._key(names[0]) for name in names[1:])
+
+    def _is_id(self, name: str) -> bool:
+        return name in self._index and not EXTENSION.search(name)
+
+    def _key(self, name: str) -> str:
+        return self._index[name][0]
+
+    def _path(self, name: str) -> Parts:
+        return self._origin(self._index[name][1]) + _parts(name)
+
+    def _group_by_ending(self, count: int) -> dict[object, list[str]]:
+        return self._group(lambda name: _key(self._path(name)[-count:]))
 
     def _group(self, key: Callable[[str], object]) -> dict[object, list[str]]:
         groups: dict[object, list[str]] = {}
@@ -93,9 +168,42 @@ class ImageMatcher:
         return groups
 
 
-def _folded_stem(name: str) -> str:
-    return stem(unicodedata.normalize("NFC", name).replace("\\", "/")).casefold()
+def _parts(path: str) -> Parts:
+    parts = unicodedata.normalize("NFC", path).replace("\\", "/").split("/")
+    return tuple([part for part in parts if part not in ("", ".", "..")])
 
 
-def _folded_tail(name: str) -> str:
-    return EXTENSION.sub("", "/".join(_clean(name).casefold().split("/")[-2:]))
+def _key(parts: Iterable[str]) -> str:
+    return EXTENSION.sub("", "/".join(parts).casefold())
+
+
+def _name_key(name: str) -> str:
+    return _key(_parts(name))
+
+
+def _is_number(text: str) -> bool:
+    return text.isascii() and text.isdecimal() and len(text) < 20
+
+
+def _coco_id(name: str) -> tuple[str, int] | None:
+    """VQA's abstract scenes are named like COCO's photos, and numbered apart from them."""
+    match = COCO.fullmatch(stem(name))
+    return ((match[1] or "coco").lower(), int(match[2])) if match else None
+
+
+def _other_file(first: Path, second: Path) -> bool:
+    """Whether both files are at hand, and differ."""
+    try:
+        return second.is_file() and not (
+            first.samefile(second) or filecmp.cmp(first, second, False)
+        )
+    except (OSError, ValueError):
+        return False
+
+
+def _split_folders(parent: Parts, split: str) -> list[Path]:
+    try:
+        with os.scandir(Path("/", *parent)) as entries:
+            return [Path(e) for e in entries if e.is_dir() and split_in(e.name) == split]
+    except OSError:
+        return []

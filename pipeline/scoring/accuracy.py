@@ -1,8 +1,9 @@
-"""The official VQA accuracy, under its 2021 and 2016 rules. docs/scoring.md defines both."""
+"""What answers score, by our equality or the official VQA rules. docs/scoring.md defines them."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import ROUND_HALF_UP, Decimal
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,18 @@ from numpy.typing import NDArray
 from pipeline.errors import PipelineError, unknown
 from pipeline.questions.discovery import find_data
 from pipeline.questions.table import Split, distinct, flat_answers
-from pipeline.scoring.answer_text import normalize, punctuation, trim
+from pipeline.scoring.answer_text import answer_class, normalize, punctuation, trim
 from pipeline.scoring.results import align, read_results
 
 RULES = ("2021", "2016")
+OFFICIAL = {"vqa": "2021", "vizwiz": "2016"}  # the rule of each data set's own scorer
+IN_WORDS = {
+    "2021": "the official VQA accuracy, 2021 rule",
+    "2016": "the official VQA accuracy, 2016 rule",
+    "consensus": "the VQA accuracy's formula, ignoring only case and spacing",
+    "exact": "exact match, ignoring only case and spacing",
+    "exact-vqa": "exact match after the official VQA scorer's steps",
+}
 FEWEST_FOR_CONSENSUS = 4  # with fewer references, leaving one out cannot reach 100
 
 
@@ -36,17 +45,30 @@ def score(
     return summarize(questions, answers, str(rule), per_question)
 
 
+def is_official(split: Split) -> bool:
+    """Whether the official scorer's steps were made for this split's answers."""
+    return split.kind in OFFICIAL
+
+
+def rule_in_words(rule_name: str) -> str:
+    """Explain a summary's `rule`."""
+    many, _, few = rule_name.partition("+")
+    return IN_WORDS[many] + (f"; with fewer than four references, {IN_WORDS[few]}" if few else "")
+
+
 def summarize(
-    split: Split, answers: Sequence[str], rule: str, per_question: bool = False
+    split: Split, answers: Sequence[str], rule: str | None = None, per_question: bool = False
 ) -> dict[str, Any]:
     """Percentages, under the official scorer's keys."""
     table, scores = split.table, question_scores(split, answers, rule)
     few = np.bincount(flat_answers(table)[1]) < FEWEST_FOR_CONSENSUS
+    for_many = rule or OFFICIAL.get(split.kind, "consensus")
+    for_few = "exact-vqa" if rule else "exact"
     summary = {
         "overall": _means(scores, np.zeros(len(scores), np.intp))[0],
         "perAnswerType": _by_type(scores, table["answer_type"]),
         "perQuestionType": _by_type(scores, table["question_type"]),
-        "rule": "exact" if few.all() else f"{rule}+exact" if few.any() else rule,
+        "rule": for_few if few.all() else f"{for_many}+{for_few}" if few.any() else for_many,
         "questions": len(scores),
     }
     if per_question:
@@ -57,9 +79,11 @@ def summarize(
     return summary
 
 
-def question_scores(split: Split, answers: Sequence[str], rule: str) -> NDArray[np.float64]:
-    """Each question's score, from 0 to 1. Text is processed once for each distinct answer."""
-    if rule not in RULES:
+def question_scores(
+    split: Split, answers: Sequence[str], rule: str | None = None
+) -> NDArray[np.float64]:
+    """Each question's score, from 0 to 1. Without a `rule`, by the one that suits the split."""
+    if rule is not None and rule not in RULES:
         raise unknown("rule", rule, RULES)
     if not split.answered:
         raise PipelineError(f"The split '{split.name}' has no answers, so it cannot be scored.")
@@ -68,21 +92,29 @@ def question_scores(split: Split, answers: Sequence[str], rule: str) -> NDArray[
     references, predicted = codes[: len(owner)], codes[len(owner) :][owner]
     numbers: dict[str, int] = {}
 
+    @cache
     def after(step: Callable[[str], str]) -> NDArray[np.int32]:
+        """Text is processed once for each distinct answer."""
         return np.array([numbers.setdefault(step(t), len(numbers)) for t in texts], np.int32)
+
+    def equal(step: Callable[[str], str]) -> NDArray[np.bool_]:
+        return after(step)[references] == after(step)[predicted]
 
     counts = np.bincount(owner)
     few = counts < FEWEST_FOR_CONSENSUS
-    full, light = after(normalize), after(trim if rule == "2021" else str)
-    first = (np.cumsum(counts) - counts)[owner]
-    differ = (np.bincount(owner, light[references] != light[references[first]]) > 0)[owner]
-    exact = full[references] == full[predicted]
-    if rule == "2021":
-        match = np.where(differ, exact, light[references] == light[predicted])
+    if official := rule or OFFICIAL.get(split.kind):
+        light = after(trim if official == "2021" else str)[references]
+        first = (np.cumsum(counts) - counts)[owner]
+        differ = (np.bincount(owner, light != light[first]) > 0)[owner]
+        if official == "2021":
+            match = np.where(differ, equal(normalize), equal(trim))
+        else:
+            match = np.where(differ, after(punctuation)[references], light)
+            match = match == after(normalize)[predicted]
+        if few.any():
+            match = np.where(few[owner], equal(normalize if rule else answer_class), match)
     else:
-        match = np.where(differ, after(punctuation)[references], light[references])
-        match = match == full[predicted]
-    match = np.where(few[owner], exact, match)
+        match = equal(answer_class)
     matches = np.bincount(owner, match)
     # bincount adds in order, as the official scorer does, so even its rounding is reproduced.
     consensus = np.bincount(owner, np.minimum(1, (matches[owner] - match) / 3)) / counts
