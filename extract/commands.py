@@ -1,5 +1,6 @@
 """verify, import, export and download. Heavy imports wait until a command runs."""
 
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,14 @@ def _counts(result: dict[str, Any], verb: str) -> str:
 
 @click.command()
 @options.features()
+@click.option(
+    "--drop-damaged",
+    is_flag=True,
+    help="Give up the damaged shards, so that the next extract or import makes them again.",
+)
 @options.as_json
-def verify(features: str, as_json: bool) -> None:
-    """Check every byte of a store against its checksums. Changes nothing.
+def verify(features: str, drop_damaged: bool, as_json: bool) -> None:
+    """Check every byte of a store against its checksums.
 
     \b
     Example:
@@ -28,13 +34,19 @@ def verify(features: str, as_json: bool) -> None:
     from extract.verification import verify_store
     from pipeline.store.folder import open_folder
     from pipeline.store.layout import MEND
+    from pipeline.store.reader import deep_mend
 
-    result = verify_store(open_folder(features))
+    store = open_folder(features)
+    result = verify_store(store, drop_damaged)
     lines = [f"{features}: {result['images']:,} images in {result['shards']:,} sound shards."]
     lines += [f"Damaged: {problem}" for problem in result["damaged"]]
     if result["unfinished"]:
         lines.append(f"{result['unfinished']:,} images have no features.")
-    show(result, as_json, "\n".join(lines if result["ok"] else [*lines, MEND]))
+    if not result["ok"]:
+        hidden = any(re.match("shard .* checksum", problem) for problem in result["damaged"])
+        result["mend"] = deep_mend(store) if hidden and not drop_damaged else MEND
+        lines.append(result["mend"])
+    show(result, as_json, "\n".join(lines))
     if not result["ok"]:
         sys.exit(1)
 

@@ -1,32 +1,57 @@
-"""Checking a store without changing it."""
+"""Checking every byte of a store."""
 
+import math
 from typing import Any
 
 from pipeline.encoders.spec import Extraction
-from pipeline.errors import PipelineError
-from pipeline.store.catalogue import read_index, read_records
+from pipeline.store.catalogue import read_index, read_records, record_name
 from pipeline.store.folder import Folder
-from pipeline.store.layout import INDEX, WEIGHTS, read_layout
-from pipeline.store.reader import stored_weights
+from pipeline.store.layout import GROUP, INDEX, TEXT, WEIGHTS, Layout, examine_layout, read_layout
+from pipeline.store.reader import stored_text, stored_weights
+from pipeline.system.tensors import DamagedFileError
 
 
-def verify_store(store: Folder) -> dict[str, Any]:
-    layout, index = read_layout(store), read_index(store)
-    records, bad_shards = read_records(store, layout, thorough=True)
+def verify_store(store: Folder, drop_damaged: bool = False) -> dict[str, Any]:
+    """`drop_damaged` forgets the bad shards, so that the next writer computes them again."""
+    if not drop_damaged:
+        return _verify(store)[0]
+    read_layout(store)  # before the lock makes a folder
+    with store.locked():
+        result, bad_shards = _verify(store)
+        for shard in bad_shards:
+            store.delete(record_name(shard))
+    return result | {"dropped": len(bad_shards)}
+
+
+def _verify(store: Folder) -> tuple[dict[str, Any], list[int]]:
+    (layout, unsound), index = examine_layout(store), read_index(store)
+    records, bad_shards = read_records(store, layout, math.inf)
+    if rows := max((record.rows[-1] + 1 for record in records.values()), default=0):
+        short = [array for array in layout.arrays if layout.declared_rows(store, array) < rows]
+        unsound += [f"{array}/{GROUP}" for array in short]
     damaged = [f"shard {shard}: {problem}" for shard, problem in bad_shards.items()]
+    damaged += [f"{name} is missing or changed" for name in unsound]
     if index is None:
         damaged.append(f"{INDEX} is missing or unreadable")
-    if isinstance(layout.identity, Extraction):
-        try:
-            stored_weights(store, layout.identity)
-        except PipelineError:
-            damaged.append(f"{WEIGHTS} is missing or fails its checksum")
+    damaged += [f"{name} is missing or fails its checksum" for name in _bad_weights(store, layout)]
     stored = {key for record in records.values() for key in record.keys}
     unfinished = sum(entry.key not in stored for entry in (index or {}).values())
-    return {
+    result = {
         "ok": not damaged and not unfinished,
         "images": len(index or {}) - unfinished,
         "shards": len(records),
         "damaged": damaged,
         "unfinished": unfinished,
     }
+    return result, list(bad_shards)
+
+
+def _bad_weights(store: Folder, layout: Layout) -> list[str]:
+    bad = []
+    if isinstance(layout.identity, Extraction):
+        for name, load in ((WEIGHTS, stored_weights), (TEXT, stored_text)):
+            try:
+                load(store, layout.identity)
+            except DamagedFileError:
+                bad.append(name)
+    return bad

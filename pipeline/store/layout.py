@@ -1,24 +1,28 @@
 """The files of a store, and its description. docs/store.md documents the format."""
 
+import hashlib
 import json
 from typing import Any
 
 import msgspec
-import tensorstore
 
-from pipeline.encoders.spec import Identity
+from pipeline.encoders.spec import Identity, migrated
 from pipeline.errors import PipelineError
 from pipeline.store.folder import Folder
 
-FORMAT = 1
+FORMAT = 2
 MAX_SHARD_ROWS = 256
 MAX_SHARD_BYTES = 64 << 20
-GROUP, WEIGHTS, INDEX, RECORDS = "zarr.json", "backbone.safetensors", "index.parquet", "shards"
+GROUP, SPARE = "zarr.json", "layout.json"  # the same content, so that either mends the other
+INDEX, RECORDS = "index.parquet", "shards"
+WEIGHTS, TEXT = "backbone.safetensors", "text.safetensors"
+DERIVED = "derived"  # caches that anyone may add to, and that can always be deleted
 MEND = "Run the `pipeline extract` or `pipeline import` command that made it again to mend it."
+UNREADABLE = (FileNotFoundError, KeyError, TypeError, ValueError, RecursionError, AttributeError)
 
 
 class Layout(msgspec.Struct, frozen=True):
-    """The `pipeline` attribute of the Zarr group. It never changes."""
+    """The `pipeline` attribute of the Zarr group."""
 
     format: int
     identity: Identity
@@ -45,7 +49,7 @@ class Layout(msgspec.Struct, frozen=True):
         return [f"{name}/c.{shard}.0.0" for name in self.arrays]
 
     def metadata(self, array: str, rows: int) -> dict[str, Any]:
-        """An array's zarr.json."""
+        """An array's zarr.json. It is for other Zarr readers: chunks.py has what it describes."""
         dtype, shape = self.arrays[array]
         plain = {"name": "bytes", "configuration": {"endian": "little"}}
         zstd = {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
@@ -68,17 +72,14 @@ class Layout(msgspec.Struct, frozen=True):
             "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
         }
 
-    def open_array(self, kvstore: dict[str, Any], array: str, rows: int) -> Any:
-        """Open from this description, so that a writer growing the array disturbs no reader."""
-        spec = {
-            "driver": "zarr3",
-            "kvstore": kvstore,
-            "metadata": self.metadata(array, rows),
-            # Zarr reads a lost chunk as zeros, which look like features. Store all; refuse holes.
-            "store_data_equal_to_fill_value": True,
-            "fill_missing_data_reads": False,
-        }
-        return tensorstore.open(spec, open=True, assume_metadata=True).result()
+    def declared_rows(self, store: Folder, array: str) -> int:
+        """The length in an array's zarr.json, or -1 if that is missing or changed."""
+        try:
+            found = json.loads(store.read(f"{array}/{GROUP}"))
+            rows = int(found["shape"][0])
+        except UNREADABLE:
+            return -1
+        return rows if found == self.metadata(array, rows) else -1
 
 
 def row_bytes(identity: Identity) -> int:
@@ -88,31 +89,70 @@ def row_bytes(identity: Identity) -> int:
 
 
 def is_store(store: Folder) -> bool:
-    return GROUP in store.sizes()
+    present = store.listing()
+    return GROUP in present or (SPARE in present and INDEX in present)
+
+
+def holds_features(store: Folder) -> bool:
+    """Whether it is a store with a finished shard. Until then, its settings bind nobody."""
+    return is_store(store) and any(name.endswith(".parquet") for name in store.listing(RECORDS))
 
 
 def read_layout(store: Folder) -> Layout:
+    return examine_layout(store)[0]
+
+
+def examine_layout(store: Folder) -> tuple[Layout, list[str]]:
+    """The description, from whichever copy is sound, and the names of those that are not."""
     if not is_store(store):
         raise PipelineError(
             f"There is no feature store at {store}. Make one with `pipeline extract --images DIR`, "
             "or name yours with --features."
         )
+    main, spare = _parse(store, GROUP), _parse(store, SPARE)
+    if spare and spare.format > 1 and (main is None or main.format == 1):
+        return spare, [GROUP]
+    if main is None:
+        raise PipelineError(
+            f"{store}/{GROUP} is damaged, or is not from this pipeline. Restore it from a backup, "
+            "or extract into a new --features path."
+        )
+    return main, [SPARE] if main.format > 1 and spare is None else []
+
+
+def _parse(store: Folder, name: str) -> Layout | None:
     try:
-        described = json.loads(store.read(GROUP))["attributes"]["pipeline"]
-        if described["format"] > FORMAT:
+        group = json.loads(store.read(name))
+        described = group["attributes"]["pipeline"]
+        checksum = described.pop("checksum", None)
+        changed = checksum is not None and checksum != _checksum(described)
+        if described["format"] > FORMAT and name == GROUP:
             raise PipelineError(
                 f"{store} has store format {described['format']}, and this release reads up to "
                 f"{FORMAT}. Upgrade vqa-pipeline."
+                + f" If {GROUP} was changed by accident, copy {SPARE} over it."
+                * changed
             )
+        if changed or (group["zarr_format"], group["node_type"]) != (3, "group"):
+            return None
+        if described["format"] == 1:
+            described["identity"] = migrated(described["identity"])
+        elif checksum is None:
+            return None
         return msgspec.convert(described, Layout)
-    except (ValueError, KeyError, TypeError) as error:
-        raise PipelineError(
-            f"{store}/{GROUP} is damaged, or is not from this pipeline ({error}). "
-            "Restore it, or choose another --features path."
-        ) from error
+    except UNREADABLE:
+        return None
+
+
+def _checksum(described: dict[str, Any]) -> str:
+    """Of the values, so that a tool may lay the JSON out afresh or add attributes of its own."""
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def write_layout(store: Folder, layout: Layout) -> None:
-    attributes = {"pipeline": msgspec.to_builtins(layout)}
+    assert layout.format == FORMAT
+    described = json.loads(json.dumps(msgspec.to_builtins(layout)))
+    attributes = {"pipeline": described | {"checksum": _checksum(described)}}
     group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-    store.write(GROUP, json.dumps(group, indent=2).encode())
+    for name in (SPARE, GROUP):
+        store.write(name, json.dumps(group, indent=2).encode())

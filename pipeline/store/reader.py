@@ -1,46 +1,58 @@
 """Reading a store. Readers take no lock and need no write access."""
 
+import math
+import operator
 import os
+import shlex
 from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any, SupportsIndex
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError, examples
+from pipeline.questions.matching import ImageMatcher
+from pipeline.store import origins
 from pipeline.store.catalogue import read_index, read_records
 from pipeline.store.coding import Coded
 from pipeline.store.folder import Folder, open_folder
-from pipeline.store.layout import INDEX, MEND, WEIGHTS, read_layout
+from pipeline.store.layout import GROUP, INDEX, MEND, TEXT, WEIGHTS, examine_layout
+from pipeline.store.shards import ShardReader
+from pipeline.system.files import from_printable
 from pipeline.system.tensors import Tensors, checked_tensors
+
+Name = str | os.PathLike[str] | SupportsIndex
+Names = Name | Iterable[Name]
 
 
 class FeatureStore:
-    """The finished images of a store, as they stood when it was opened."""
+    """The finished images of a store, as they stood when it was opened.
+
+    It can be pickled, and read from threads and forked processes.
+    """
 
     def __init__(self, address: str | os.PathLike[str], thorough: bool = False) -> None:
         self.folder = folder = open_folder(address)
-        self.path = str(folder)
-        self.layout = read_layout(folder)
+        self.path, self.local = str(folder), folder.local
+        self.layout, unsound = examine_layout(folder)
+        if GROUP in unsound:
+            raise PipelineError(f"{folder}/{GROUP} is missing, changed or damaged. {MEND}")
         self.identity = self.layout.identity
         index = read_index(folder)
         if index is None:
             raise PipelineError(f"{folder}/{INDEX} is missing or damaged. {MEND}")
         self.index = index
-        records, self.damaged = read_records(folder, self.layout, thorough)
-        self._places = {
-            key: place
-            for record in records.values()
-            for key, *place in zip(record.keys, record.rows, record.locations, strict=True)
-        }
+        records, self.damaged = read_records(folder, self.layout, math.inf if thorough else 0)
+        self._places: dict[str, tuple[int, int]] = {}
+        for keys, rows, locations, _ in records.values():
+            self._places.update(zip(keys, zip(rows, locations, strict=True), strict=True))
         #: Paths relative to the images' folder.
         self.images = [name for name, entry in index.items() if entry.key in self._places]
-        rows = (max(records, default=0) + 1) * self.layout.shard_rows
-        self._arrays = [
-            self.layout.open_array(folder.kvstore(name), name, rows) for name in self.layout.arrays
-        ]
+        sizes = {name: size for r in records.values() for name, (size, _) in r.files.items()}
+        self._shards = ShardReader(folder, self.layout, sizes)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "FeatureStore":
@@ -49,30 +61,60 @@ class FeatureStore:
     def __len__(self) -> int:
         return len(self.images)
 
-    def read(self, images: Iterable[str]) -> Tensor:
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "matcher"}
+
+    @cached_property
+    def matcher(self) -> ImageMatcher:
+        return ImageMatcher(self.index)
+
+    def read(self, images: Names) -> Tensor:
         """Float32 (images, locations row by row, channels). Shorter box lists end in zeros."""
-        keys = self.keys(images)
+        keys, identity = self.keys(images), self.identity
         if not keys:
-            return torch.empty(0, self.identity.locations, self.identity.channels)
-        coded, mask = self.read_coded(keys)
-        return coded.decode() if mask is None else coded.decode() * mask[..., None]
+            return torch.empty(0, identity.locations - identity.extra, identity.channels)
+        (codes, ranges), mask = self.read_coded(keys)
+        values = Coded(codes[:, : codes.shape[1] - identity.extra], ranges).decode()
+        return values if mask is None else values.mul_(mask[..., None])
 
-    def locations(self, images: Iterable[str]) -> list[int]:
+    def locations(self, images: Names) -> list[int]:
         """How many locations each image has."""
-        return [self._places[key][1] for key in self.keys(images)]
+        return [self._places[key][1] - self.identity.extra for key in self.keys(images)]
 
-    def keys(self, images: Iterable[str]) -> list[str]:
-        """Each image's content hash, once its features are known to be here."""
-        names = [images] if isinstance(images, str) else [os.fspath(name) for name in images]
-        if absent := [name for name in names if name not in self.index]:
+    def names(self, images: Names) -> list[str]:
+        """The store's own name for each image, given in any way that a table of questions may."""
+        single = isinstance(images, str) or not isinstance(images, Iterable)
+        given = [_text(image) for image in ([images] if single else images)]  # type: ignore
+        found = [name if name in self.index else self.matcher.match(name) for name in given]
+        if absent := [name for name, match in zip(given, found, strict=True) if match is None]:
             raise PipelineError(f"{self.path} has no image named {examples(absent)}.")
+        return [name for name in found if name is not None]
+
+    def keys(self, images: Names) -> list[str]:
+        """Each image's content hash, once its features are known to be here."""
+        names = self.names(images)
         if lacking := [name for name in names if self.index[name].key not in self._places]:
             raise PipelineError(f"No features for {examples(lacking)}. {self.why_lacking()}")
         return [self.index[name].key for name in names]
 
     def folders(self) -> list[Path]:
-        """Where the images came from."""
-        return [Path(origin) for origin in sorted({entry.origin for entry in self.index.values()})]
+        """Where the images came from, or where they lie now if they moved with the store."""
+        distinct = sorted({entry.origin for entry in self.index.values()})
+        return [Path(from_printable(origin)) for origin in distinct]
+
+    def folder_of(self, name: str) -> Path:
+        """The one of `folders` that a name of the store is relative to."""
+        return Path(from_printable(self.index[name].origin))
+
+    def check_current(self, names: Iterable[str]) -> None:
+        """Refuse those of the store's names whose files are at hand, and have been changed."""
+        if stale := origins.changed(self.folder, self.index, set(names)):
+            command = ["--images", self.index[stale[0]].origin, "--features", self.path]
+            raise PipelineError(
+                f"{len(stale):,} images have changed since their features were extracted: "
+                f"{examples(stale)}. Bring the store up to date with `pipeline extract "
+                f"{shlex.join(command)}` and the options that made it."
+            )
 
     def why_lacking(self) -> str:
         """Explain names in the index that have no features."""
@@ -84,40 +126,51 @@ class FeatureStore:
         )
 
     def read_coded(self, keys: Sequence[str]) -> tuple[Coded, Tensor | None]:
-        """The stored values, and an (I, K) mask of real locations if some are padding."""
-        rows, counts = np.array([self._places[key] for key in keys]).T
-        most = int(counts.max())
-        try:
-            reads = [array[rows].read() for array in self._arrays]
-            codes, *ranges = (torch.from_numpy(read.result()) for read in reads)
-        except ValueError as error:
-            if "UNAVAILABLE" in str(error) or "ABORTED" in str(error):
-                raise PipelineError(
-                    f"{self.path} cannot be reached. Repeat the command when it is back."
-                ) from error
-            raise self._damage(rows) from error
-        mask = None if counts.min() == most else torch.arange(most) < torch.tensor(counts)[:, None]
+        """The stored values, extra rows included, and an (I, K) mask if some are padding."""
+        rows, counts = zip(*(self._places[key] for key in keys), strict=True)
+        arrays, damaged = self._shards.read(rows)
+        if damaged:
+            raise PipelineError(
+                f"The store {self.path} is damaged: cannot read shard {examples(damaged)}. "
+                + deep_mend(self.folder)
+            )
+        (codes, *ranges), most = map(torch.from_numpy, arrays), max(counts)
+        mask = None if min(counts) == most else torch.arange(most) < torch.tensor(counts)[:, None]
         return Coded(codes[:, :most], ranges[0] if ranges else None), mask
 
     def weights(self) -> Tensors:
         """The backbone that made the features; empty for imported ones."""
-        if not isinstance(self.identity, Extraction):
-            return {}
-        return stored_weights(self.folder, self.identity)
+        identity = self.identity
+        return stored_weights(self.folder, identity) if isinstance(identity, Extraction) else {}
 
-    def _damage(self, rows: Iterable[int]) -> PipelineError:
-        files = set()
-        for row in rows:
-            names = self.layout.shard_files(row // self.layout.shard_rows)
-            for name, array in zip(names, self._arrays, strict=True):
-                if array[row].read().exception() is not None:
-                    files.add(name)
-        return PipelineError(
-            f"The store {self.path} is damaged: cannot read shard {examples(sorted(files))}. "
-            f"`pipeline verify` lists all damage. {MEND}"
-        )
+    def text_weights(self) -> Tensors:
+        """The backbone's side for questions; empty where it has none."""
+        identity = self.identity
+        return stored_text(self.folder, identity) if isinstance(identity, Extraction) else {}
+
+
+def _text(image: Name) -> str:
+    if isinstance(image, str | os.PathLike):
+        return os.fspath(image)
+    return str(operator.index(image))
+
+
+def deep_mend(store: Folder) -> str:
+    """For damage that leaves a file's size as it was, which `extract` does not look for."""
+    return (
+        f"To mend it, run `pipeline verify --drop-damaged --features {shlex.quote(str(store))}`, "
+        "and then the `pipeline extract` or `pipeline import` command that made it."
+    )
 
 
 def stored_weights(store: Folder, identity: Extraction) -> Tensors:
-    name = f"{store}/{WEIGHTS}"
-    return checked_tensors(lambda: store.read(WEIGHTS), identity.weights, name, MEND)
+    return _stored(store, WEIGHTS, identity.weights)
+
+
+def stored_text(store: Folder, identity: Extraction) -> Tensors:
+    return _stored(store, TEXT, identity.text) if identity.text else {}
+
+
+def _stored(store: Folder, name: str, expected: str) -> Tensors:
+    source = store.local / name if store.local else partial(store.read, name)
+    return checked_tensors(source, expected, f"{store}/{name}", MEND)

@@ -1,7 +1,6 @@
 """A store on S3, or on any server with its interface and conditional writes."""
 
 import hashlib
-import os
 import threading
 import time
 import uuid
@@ -9,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from itertools import count
+from pathlib import Path
 from typing import Any, TypeVar
 
 import boto3
@@ -16,6 +16,7 @@ from botocore import exceptions
 from botocore.config import Config
 
 from pipeline.errors import PipelineError
+from pipeline.store.folder import Listed
 from pipeline.system.console import say
 from pipeline.system.files import LOCK, second_writer
 
@@ -35,6 +36,8 @@ class _ConflictError(Exception):
 
 
 class S3Folder:
+    local: Path | None = None
+
     def __init__(self, address: str) -> None:
         self.absolute = address.rstrip("/")
         self._bucket, _, path = self.absolute.removeprefix("s3://").partition("/")
@@ -107,35 +110,27 @@ class S3Folder:
         self._renew()
         self._patiently(lambda: self._client.delete_object(**self._object(name)))
 
-    def sizes(self, subfolder: str = "") -> dict[str, int]:
+    def read_range(self, name: str, start: int, length: int) -> bytes:
+        span = f"bytes={start}-{start + length - 1}"
+        get, target = self._client.get_object, self._object(name)
+        return self._patiently(lambda: get(**target, Range=span)["Body"].read())
+
+    def listing(self, subfolder: str = "") -> dict[str, Listed]:
         prefix = self._prefix + (f"{subfolder}/" if subfolder else "")
         lister = self._client.get_paginator("list_objects_v2")
         where = {"Bucket": self._bucket, "Prefix": prefix, "Delimiter": "/"}
-        sizes: dict[str, int] = {}
+        found: dict[str, Listed] = {}
         for page in self._patiently(lambda: list(lister.paginate(**where))):
-            sizes |= {item["Key"]: item["Size"] for item in page.get("Contents", [])}
-            sizes |= {item["Prefix"][:-1]: 0 for item in page.get("CommonPrefixes", [])}
-        return {key.removeprefix(self._prefix): n for key, n in sizes.items() if key != prefix}
+            for item in page.get("Contents", []):
+                found[item["Key"]] = Listed(item["Size"], item["LastModified"].timestamp())
+            found |= {item["Prefix"][:-1]: Listed(0, 0) for item in page.get("CommonPrefixes", [])}
+        return {key.removeprefix(self._prefix): n for key, n in found.items() if key != prefix}
 
     def digest(self, name: str) -> str:
         return hashlib.sha256(self.read(name)).hexdigest()
 
     def free_bytes(self) -> int | None:
         return None
-
-    def kvstore(self, subfolder: str) -> dict[str, Any]:
-        spec: dict[str, Any] = {
-            "driver": "s3",
-            "bucket": self._bucket,
-            "path": f"{self._prefix}{subfolder}/",
-        }
-        meta = self._client.meta
-        if not meta.endpoint_url.endswith("amazonaws.com"):
-            spec |= {"endpoint": meta.endpoint_url, "aws_region": meta.region_name or "us-east-1"}
-        if "AWS_ACCESS_KEY_ID" in os.environ:  # else it logs an error for each file that it lacks
-            spec["aws_credentials"] = {"type": "environment"}
-        retries = {"max_retries": OUTAGE_SECONDS // 3, "initial_delay": "0.2s", "max_delay": "3s"}
-        return spec | {"s3_request_retries": retries}
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -1,17 +1,27 @@
-"""Writing one shard's arrays. The coordinator and dask's workers both do it through here."""
+"""Writing a shard, in the coordinator or in dask's workers, and reading rows out of shards."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.store import chunks
 from pipeline.store.catalogue import Record
 from pipeline.store.coding import Coded
 from pipeline.store.folder import Folder
 from pipeline.store.layout import Layout
+from pipeline.system.threads import cores
 
 Row = tuple[str, list[NDArray]]  # a key, and its part of each array
+Wanted = list[tuple[int, NDArray]]  # positions in a shard, and where each image is to go
+
+REMOTE_READERS = 32
+ROWS_A_THREAD = 8  # on a disk, fewer are not worth waking a thread for
+LONGEST_RUN = 16  # neighbouring rows fetched in one request
 
 
 def rows_of(keys: Sequence[str], coded: Coded) -> Iterator[Row]:
@@ -21,19 +31,101 @@ def rows_of(keys: Sequence[str], coded: Coded) -> Iterator[Row]:
 
 def write_shard(folder: Folder, layout: Layout, shard: int, rows: Sequence[Row]) -> Record:
     """Each file is replaced whole, so this is safe to run twice. It counts once it is recorded."""
-    first = shard * layout.shard_rows
-    end, files = first + len(rows), {}
-    arrays = zip(layout.arrays.items(), layout.shard_files(shard), strict=True)
-    for position, ((array, (dtype, shape)), name) in enumerate(arrays):
-        block = np.zeros((len(rows), *shape), dtype)
-        for target, (_, parts) in zip(block, rows, strict=True):
-            target[: len(parts[position])] = parts[position]
-        # Encoded in memory. On a real store, tensorstore would first try to merge a short shard
-        # with what is there, through conditional writes that not every S3 server honours.
-        opened = layout.open_array({"driver": "memory"}, array, end)
-        opened[first:end].write(block, can_reference_source_data_indefinitely=True).result()
-        content = opened.kvstore.read(name.removeprefix(f"{array}/")).result().value
+    first, files = shard * layout.shard_rows, {}
+    arrays = zip(layout.arrays.values(), layout.shard_files(shard), strict=True)
+    for position, ((dtype, shape), name) in enumerate(arrays):
+        images = (_padded(parts[position], dtype, shape) for _, parts in rows)
+        content = chunks.encode_shard(images, layout.shard_rows)
         folder.write(name, content)
         files[name] = len(content), hashlib.sha256(content).hexdigest()
     keys, locations = [key for key, _ in rows], [len(parts[0]) for _, parts in rows]
-    return Record(keys, list(range(first, end)), locations, files)
+    return Record(keys, list(range(first, first + len(rows))), locations, files)
+
+
+def _padded(image: NDArray, dtype: str, shape: tuple[int, int]) -> NDArray:
+    if (image.dtype, image.shape) == (dtype, shape):
+        return image
+    whole = np.zeros(shape, dtype)
+    whole[: len(image)] = image
+    return whole
+
+
+@cache
+def _pool(process: int, threads: int) -> ThreadPoolExecutor:
+    """One for each process, because a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(threads, "store")
+
+
+class ShardReader:
+    """Reads rows by byte range. Each file's index is fetched once."""
+
+    def __init__(self, folder: Folder, layout: Layout, sizes: Mapping[str, int]) -> None:
+        self._folder, self._layout, self._sizes = folder, layout, sizes
+        self._spans: dict[str, NDArray] = {}
+
+    def read(self, rows: Sequence[int]) -> tuple[list[NDArray], list[str]]:
+        """Each array's rows, and the damaged files. If there are any, the rows are worthless."""
+        arrays = self._layout.arrays.values()
+        batch = [np.empty((len(rows), *shape), dtype) for dtype, shape in arrays]
+        tasks = [
+            (name, [(position, array[at]) for position, at in run])
+            for shard, run in self._runs(rows)
+            for name, array in zip(self._layout.shard_files(shard), batch, strict=True)
+        ]
+        if self._folder.local is None:
+            pool = _pool(os.getpid(), REMOTE_READERS)
+            list(pool.map(self._prepare, {name for name, _ in tasks} - self._spans.keys()))
+            damaged = list(pool.map(self._fill, ([task] for task in tasks)))
+        elif (threads := min(cores(), len(rows) // ROWS_A_THREAD)) > 1:
+            step = -(-len(tasks) // threads)
+            shares = (tasks[start : start + step] for start in range(0, len(tasks), step))
+            damaged = list(_pool(os.getpid(), cores()).map(self._fill, shares))
+        else:
+            damaged = [self._fill(tasks)]
+        return batch, sorted({name for names in damaged for name in names})
+
+    def _runs(self, rows: Sequence[int]) -> list[tuple[int, list[tuple[int, int]]]]:
+        """Neighbours within a shard: its number, and their places in it and in the batch."""
+        runs: list[tuple[int, list[tuple[int, int]]]] = []
+        longest, previous = 1 if self._folder.local else LONGEST_RUN, 0
+        for row, at in sorted(zip(rows, range(len(rows)), strict=True)):
+            shard, position = divmod(row, self._layout.shard_rows)
+            if (
+                not runs
+                or runs[-1][0] != shard
+                or row > previous + 1
+                or len(runs[-1][1]) >= longest
+            ):
+                runs.append((shard, []))
+            runs[-1][1].append((position, at))
+            previous = row
+        return runs
+
+    def _prepare(self, name: str) -> None:
+        """Fetch a file's index, unless it is damaged."""
+        length = chunks.index_bytes(self._layout.shard_rows)
+        try:
+            content = self._folder.read_range(name, max(0, self._sizes[name] - length), length)
+            self._spans[name] = chunks.decode_index(content)
+        except (chunks.DamageError, FileNotFoundError, ValueError):
+            return
+
+    def _fill(self, tasks: Sequence[tuple[str, Wanted]]) -> list[str]:
+        damaged = []
+        for name, wanted in tasks:
+            if name not in self._spans:
+                self._prepare(name)
+            try:
+                self._fill_run(name, wanted)
+            except (chunks.DamageError, FileNotFoundError, LookupError):
+                damaged.append(name)
+        return damaged
+
+    def _fill_run(self, name: str, wanted: Wanted) -> None:
+        spans = [self._spans[name][position].tolist() for position, _ in wanted]
+        first, end = min(spans)[0], sum(max(spans))
+        if end > self._sizes[name]:
+            raise chunks.DamageError
+        content = self._folder.read_range(name, first, end - first)
+        for (start, length), (_, target) in zip(spans, wanted, strict=True):
+            chunks.decode_chunk(content[start - first : start - first + length], target)

@@ -6,39 +6,82 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from pipeline.encoders.spec import describe
+from msgspec import structs
+
+from pipeline.encoders.spec import Identity, describe
 from pipeline.errors import PipelineError, differences, examples
 from pipeline.store import catalogue
 from pipeline.store.catalogue import Entry, Record
 from pipeline.store.coding import Coded
 from pipeline.store.folder import Folder
-from pipeline.store.layout import GROUP, INDEX, RECORDS, Layout, is_store, read_layout, write_layout
+from pipeline.store.layout import (
+    DERIVED,
+    GROUP,
+    INDEX,
+    RECORDS,
+    TEXT,
+    WEIGHTS,
+    Layout,
+    examine_layout,
+    holds_features,
+    is_store,
+    write_layout,
+)
 from pipeline.store.shards import Row, rows_of, write_shard
 from pipeline.system.console import say
 from pipeline.system.files import PARTIAL
 
 WRITERS = 4  # shards under way at once; only a GPU fills them faster than one thread writes them
+# A power cut or a stray program harms the newest files. The others are left to `verify`.
+HASHED_BYTES = 128 << 20
+
+
+def _settle(folder: Folder, wanted: Layout) -> Layout:
+    """The layout to write with: the store's own, unless it has no features yet."""
+    if not is_store(folder):
+        catalogue.write_index(folder, {})
+        write_layout(folder, wanted)
+    existing, unsound = examine_layout(folder)
+    changed = differences(describe(existing.identity), describe(wanted.identity))
+    if existing != wanted and not holds_features(folder):
+        if changed:
+            _clear(folder, existing)
+        write_layout(folder, wanted)
+        return wanted
+    if changed:
+        raise PipelineError(
+            f"The store {folder} was made with other settings:{changed}\n"
+            "Repeat its settings to add to it, or choose another --features path."
+        )
+    if unsound:
+        say(f"Restoring {folder}/{unsound[0]}.")
+        write_layout(folder, existing)
+    return existing
+
+
+def _clear(folder: Folder, layout: Layout) -> None:
+    """Delete what a failed first attempt left."""
+    catalogue.write_index(folder, {})
+    for name in (WEIGHTS, TEXT):
+        folder.delete(name)
+    for array in layout.arrays:
+        for name in folder.listing(array):
+            if name.startswith((f"{array}/c.", f"{array}/{GROUP}")):
+                folder.delete(name)
 
 
 @contextmanager
 def writing(folder: Folder, layout: Layout) -> Iterator["StoreWriter"]:
     """Lock the store, creating it if need be, and drop whatever is damaged or unfinished."""
-    present = [name for name in folder.sizes() if name[0] != "." and name != "lost+found"]
-    if GROUP not in present and present not in ([], [INDEX]):
+    harmless = (INDEX, DERIVED, "lost+found")
+    present = [name for name in folder.listing() if name[0] != "." and name not in harmless]
+    if present and not is_store(folder):
         raise PipelineError(
             f"{folder} is not a feature store, and already holds {examples(present)}. "
             "Choose a new or empty folder with --features."
         )
     with folder.locked(), ThreadPoolExecutor(WRITERS) as pool:
-        if not is_store(folder):
-            catalogue.write_index(folder, {})
-            write_layout(folder, layout)
-        existing = read_layout(folder)
-        if changed := differences(describe(existing.identity), describe(layout.identity)):
-            raise PipelineError(
-                f"The store {folder} was made with other settings:{changed}\n"
-                "Repeat its settings to add to it, or choose another --features path."
-            )
+        existing = _settle(folder, layout)
         writer = StoreWriter(folder, existing, pool)
         try:
             yield writer
@@ -54,7 +97,7 @@ class StoreWriter:
 
     def __init__(self, folder: Folder, layout: Layout, pool: ThreadPoolExecutor) -> None:
         self.folder, self.layout, self._pool = folder, layout, pool
-        records, damaged = catalogue.read_records(folder, layout, thorough=True)
+        records, damaged = catalogue.read_records(folder, layout, HASHED_BYTES)
         #: The content that has features, or is about to.
         self.keys = {key for record in records.values() for key in record.keys}
         index = catalogue.read_index(folder)
@@ -63,7 +106,7 @@ class StoreWriter:
             catalogue.write_index(folder, {})
         self.index = index or {}
         # A number is never used twice, so that a reader with older records cannot be misled.
-        self._declared = {array: self._declared_rows(array) for array in layout.arrays}
+        self._declared = {array: layout.declared_rows(folder, array) for array in layout.arrays}
         assigned = -(-max(self._declared.values()) // layout.shard_rows)
         self._next = max(assigned, max((*records, *damaged), default=-1) + 1)
         self._declare(max((record.rows[-1] + 1 for record in records.values()), default=0))
@@ -73,6 +116,11 @@ class StoreWriter:
         self._sweep({name for record in records.values() for name in record.files})
         self._rows: list[Row] = []
         self._writing: deque[Future[None]] = deque()
+
+    def amend(self, identity: Identity) -> None:
+        """Record what was left open when the store was made. No stored value may depend on it."""
+        self.layout = structs.replace(self.layout, identity=identity)
+        write_layout(self.folder, self.layout)
 
     def name(self, entries: dict[str, Entry]) -> None:
         """Add names to the index. A name counts once its content has a row."""
@@ -121,12 +169,6 @@ class StoreWriter:
     def _write(self, shard: int, rows: list[Row]) -> None:
         self.record(shard, write_shard(self.folder, self.layout, shard, rows))
 
-    def _declared_rows(self, array: str) -> int:
-        try:
-            return int(json.loads(self.folder.read(f"{array}/{GROUP}"))["shape"][0])
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            return -1
-
     def _declare(self, rows: int) -> None:
         """Grow the arrays as other Zarr readers see them."""
         for array, declared in self._declared.items():
@@ -138,6 +180,6 @@ class StoreWriter:
     def _sweep(self, recorded: set[str]) -> None:
         """Delete our own files that no record covers."""
         for subfolder in (*self.layout.arrays, RECORDS):
-            for name in self.folder.sizes(subfolder).keys() - recorded:
+            for name in self.folder.listing(subfolder).keys() - recorded:
                 if name.startswith(f"{subfolder}/c.") or name.endswith(PARTIAL):
                     self.folder.delete(name)

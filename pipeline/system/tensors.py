@@ -34,6 +34,10 @@ TYPES = {
 }
 
 
+class DamagedFileError(PipelineError):
+    """The file itself is at fault, and not the way to it."""
+
+
 def _bytes_of(tensor: Tensor) -> memoryview:
     """No copy, for a contiguous tensor on the CPU."""
     if not tensor.numel():
@@ -98,9 +102,9 @@ def checked_tensors(
     try:
         tensors = _mapped(source)[0] if isinstance(source, Path) else load(source())
     except (SafetensorError, FileNotFoundError) as error:
-        raise PipelineError(f"{name} is missing or damaged. {mend}") from error
+        raise DamagedFileError(f"{name} is missing or damaged. {mend}") from error
     if not has_hash(tensors, expected_hash):
-        raise PipelineError(f"{name} fails its checksum. {mend}")
+        raise DamagedFileError(f"{name} fails its checksum. {mend}")
     return tensors
 
 

@@ -95,7 +95,7 @@ def test_whatever_is_written_reads_back(tmp_path_factory, lengths, storage, scal
     torch.manual_seed(seed)
     for visit in lengths:
         with writing(
-            open_folder(path), layout.Layout(1, Import(3, 5, None, storage), 2, None)
+            open_folder(path), layout.Layout(2, Import(3, 5, None, storage), 2, None)
         ) as writer:
             for length in visit:
                 name = str(len(written))
@@ -193,7 +193,7 @@ def test_other_settings_and_second_writers_are_refused(sharded):
 
 def test_a_newer_format_is_refused(sharded):
     group = Path("features.zarr/zarr.json")
-    group.write_text(group.read_text().replace('"format": 1', '"format": 2'))
+    group.write_text(group.read_text().replace('"format": 2', '"format": 3'))
     assert "Upgrade" in refused("verify")
 
 
