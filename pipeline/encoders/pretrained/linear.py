@@ -75,6 +75,8 @@ class Linear:
 @cache
 def can_pack(dtype: torch.dtype) -> bool:
     """Whether oneDNN's operators work here. They are private to torch, and need the right CPU."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":  # it has no packed kernel for less
+        return False
     x, bias = torch.ones(2, 4, dtype=dtype), torch.ones(4, dtype=dtype)
     try:
         kernel = torch.ops.mkldnn._linear_pointwise
