@@ -125,16 +125,22 @@ def download(
 ) -> None:
     """Fetch VQA's questions and annotations into vqa/, and COCO's images into coco/.
 
+    If vqa/ holds the other version, the questions go into vqa1/ or vqa2/.
+
     \b
     Example:
       pipeline download vqa2 --split train --split val
     """
-    from extract.downloads import archives, download_all
+    from extract.downloads import archives, download_all, questions_folder
     from pipeline.system.console import say
 
-    wanted = archives(dataset, splits, not no_images, mirror)
+    into = questions_folder(dataset, folder)
+    wanted = archives(dataset, into, splits, not no_images, mirror)
     fetched = download_all(wanted, folder)
     skipped = len(wanted) - len(fetched)
     text = f"Unpacked {len(fetched)} archives into {folder}; {skipped} were already there."
-    show({"downloaded": fetched, "skipped": skipped, "folder": str(folder)}, as_json, text)
+    result = {"downloaded": fetched, "skipped": skipped, "folder": str(folder)}
+    show(result | {"data": str(folder / into)}, as_json, text)
+    if into != "vqa":
+        say(f"vqa/ holds the other version. Train on this one with --data {folder / into}.")
     say(f"Next: pipeline extract{options.unless_default('--images', folder / 'coco')}")

@@ -1,5 +1,7 @@
 import hashlib
+import http.client
 import io
+import ssl
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -42,11 +44,7 @@ class Handler(BaseHTTPRequestHandler):
 def mirror(monkeypatch):
     server = HTTPServer(("127.0.0.1", 0), Handler)
     photos = zipped({"val2014/a.jpg": "x" * 5000})
-    server.files = {
-        "/v2_Questions_Val_mscoco.zip": zipped({"q.json": "{}"}),
-        "/v2_Annotations_Val_mscoco.zip": zipped({"a.json": "{}"}),
-        "/val2014.zip": photos,
-    }
+    server.files = {"/val2014.zip": photos}
     server.ranges, server.most, server.sent = True, None, 0
     server.command = (
         "download",
@@ -57,6 +55,15 @@ def mirror(monkeypatch):
         f"http://127.0.0.1:{server.server_port}",
     )
     monkeypatch.setitem(downloads.IMAGES, "val", ("val2014", hashlib.sha256(photos).hexdigest()))
+    monkeypatch.setattr(downloads, "PAUSE_SECONDS", 0)
+
+    def publish(name, content):
+        server.files[f"/{name}_mscoco.zip"] = content
+        monkeypatch.setitem(downloads.QUESTIONS, name, hashlib.sha256(content or b"").hexdigest())
+
+    server.publish = publish
+    publish("v2_Questions_Val", zipped({"q.json": "{}"}))
+    publish("v2_Annotations_Val", zipped({"a.json": "{}"}))
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     yield server
     server.shutdown()
@@ -81,21 +88,55 @@ def test_a_stopped_download_continues(mirror, ranges):
     assert mirror.sent == sum(map(len, mirror.files.values())) - 3000 * ranges
 
 
+@pytest.mark.parametrize("name", ["/val2014.zip", "/v2_Annotations_Val_mscoco.zip"])
+def test_an_archive_other_than_the_published_one_is_refused(mirror, name):
+    mirror.files[name] = zipped({"other": "content"})
+    assert "checksum" in refused(*mirror.command)
+    assert not list(Path().glob("*/other"))
+
+
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("/val2014.zip", zipped({"val2014/a.jpg": "other"}), "checksum"),
-        ("/v2_Questions_Val_mscoco.zip", zipped({"../escaped": "x"}), "outside"),
-        ("/v2_Questions_Val_mscoco.zip", b"<html>", "damaged"),
-        ("/v2_Questions_Val_mscoco.zip", None, "404"),
-    ],
-    ids=["checksum", "escape", "not a zip", "missing"],
+    ("content", "message"),
+    [(zipped({"../escaped": "x"}), "outside"), (b"<html>", "damaged"), (None, "404")],
+    ids=["escape", "not a zip", "missing"],
 )
-def test_a_bad_archive_is_refused(mirror, name, content, message):
-    mirror.files[name] = content
+def test_a_bad_archive_is_refused(mirror, content, message):
+    mirror.publish("v2_Questions_Val", content)
     assert message in refused(*mirror.command)
     assert not Path("escaped").exists()
     assert not Path("coco").exists()
+
+
+@pytest.mark.parametrize("call", ["begin", "read1"])
+def test_a_tls_error_is_ridden_out(mirror, monkeypatch, call):
+    real, calls = getattr(http.client.HTTPResponse, call), []
+
+    def failing_now_and_then(*arguments):
+        calls.append(None)
+        if len(calls) % 3 == 1:
+            raise ssl.SSLError("DECRYPTION_FAILED_OR_BAD_RECORD_MAC")
+        return real(*arguments)
+
+    monkeypatch.setattr(downloads, "BLOCK", 1000)
+    monkeypatch.setattr(http.client.HTTPResponse, call, failing_now_and_then)
+    ok(*mirror.command)
+    assert Path("coco/val2014/a.jpg").read_text() == "x" * 5000
+
+
+@pytest.mark.parametrize("order", [("vqa1", "vqa2"), ("vqa2", "vqa1")])
+def test_both_versions_lie_side_by_side(mirror, order):
+    prefixes = {"vqa1": "", "vqa2": "v2_"}
+    for prefix in prefixes.values():
+        for part in ("Questions", "Annotations"):
+            mirror.publish(f"{prefix}{part}_Val", zipped({f"{prefix}mscoco_{part}.json": "{}"}))
+    for fetched in ((3, 2), (0, 0)):
+        results = [ok("download", dataset, *mirror.command[2:]) for dataset in order]
+        assert tuple(len(result["downloaded"]) for result in results) == fetched
+        assert [result["data"] for result in results] == ["vqa", order[1]]
+    for dataset, folder in zip(order, ("vqa", order[1]), strict=True):
+        assert {file.name.split("mscoco")[0] for file in Path(folder).iterdir()} == {
+            prefixes[dataset]
+        }
 
 
 def test_a_users_file_is_not_replaced(mirror):
