@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pipeline.store.folder import Folder
 from pipeline.store.layout import DERIVED
 from pipeline.system.console import Progress
-from pipeline.system.files import file_hash, from_printable, printable, write_bytes
+from pipeline.system.files import file_hash, from_printable, printable, relative_path, write_bytes
 from pipeline.system.threads import cores, map_ahead
 
 SAMPLED_NAMES = 50
@@ -43,13 +43,10 @@ def relocated(names: Sequence[str], origins: Sequence[str], was: str, now: Path)
     samples: dict[str, list[str]] = {}
     for name, origin in zip(names, origins, strict=True):
         samples.setdefault(origin, []).append(name)
+    samples.pop("", None)
     moved = {}
     for origin, held in samples.items():
-        try:
-            relative = os.path.relpath(origin, was)
-        except ValueError:  # another drive, or no origin
-            continue
-        beside = Path(os.path.realpath(now / from_printable(relative)))
+        beside = Path(os.path.realpath(now / from_printable(relative_path(origin, was))))
         some = held[:: 1 + len(held) // SAMPLED_NAMES]
         files = (beside / from_printable(_container(name) or name) for name in some)
         if os.path.isfile(beside) or any(map(os.path.isfile, files)):  # noqa: PTH113 (never raises)

@@ -8,8 +8,10 @@ from contextvars import ContextVar
 from typing import Self
 
 from tqdm import tqdm
+from tqdm.utils import disp_len, disp_trim
 
 PLAIN_LINE_SECONDS = 10
+COLUMNS, TITLE_COLUMNS = 80, 40
 
 _silent = ContextVar("silent", default=False)
 
@@ -32,6 +34,27 @@ def human_bytes(count: float) -> str:
     return str(tqdm.format_sizeof(count, "B"))
 
 
+class _LiveLine(tqdm):
+    """Whole facts, the most wanted first, for as long as they fit."""
+
+    def __str__(self) -> str:
+        state, facts = self.format_dict, []
+        amount = human_bytes if self.unit == "B" else "{:,.0f}".format
+        done, total, seconds = state["n"], state["total"], state["elapsed"]
+        rate = state["rate"] or (seconds and (done - state["initial"]) / seconds)
+        facts.append(f"{done / total:.0%} of {amount(total)}" if total else amount(done))
+        if rate and total:
+            facts.append(f"{self.format_interval(max(0, total - done) / rate)} left")
+        if rate:
+            facts.append(f"{amount(rate) if rate >= 10 else format(rate, '.2g')}/s")
+        facts += self.postfix.split(", ") if self.postfix else []
+        width = min(COLUMNS, self.ncols if (self.ncols or 0) > 0 else COLUMNS) - 1
+        title = self.desc if len(self.desc) <= TITLE_COLUMNS else self.desc[:TITLE_COLUMNS] + "…"
+        while len(facts) > 1 and disp_len(f"{title}: {', '.join(facts)}") > width:
+            facts.pop()
+        return str(disp_trim(f"{title}: {', '.join(facts)}", width))
+
+
 class Progress:
     """Count, rate and time left: a live line on a terminal, occasional plain lines elsewhere."""
 
@@ -43,8 +66,8 @@ class Progress:
         self._bar = None
         self.note: str | None = None
         if sys.stderr.isatty() and not _silent.get():
-            self._bar = tqdm(
-                desc=title, total=total, initial=done, leave=False, delay=0.5, **self._units
+            self._bar = _LiveLine(
+                desc=title, total=total, initial=done, leave=False, delay=0.5, unit=unit
             )
 
     def advance(self, count: int) -> None:

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +21,24 @@ WINDOWS = os.name == "nt"
 
 
 def sync(path: Path) -> None:
-    """Windows flushes only what is open for writing, and cannot open a folder."""
-    folder = path.is_dir()
-    if WINDOWS and folder:
-        return
-    descriptor = os.open(path, os.O_RDWR if WINDOWS else os.O_RDONLY)
+    """Put a file's content on disk. Windows flushes only what is open for writing."""
+    with suppress(PermissionError):  # a link to a read-only file has nothing left to write
+        _flush(path, os.O_RDWR)
+
+
+def _sync_folder(path: Path) -> None:
+    """Windows cannot open a folder, and some network shares cannot flush one."""
+    try:
+        _flush(path, os.O_RDONLY)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOTSUP):
+            raise
+
+
+def _flush(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
     try:
         os.fsync(descriptor)
-    except OSError as error:
-        if not (folder and error.errno in (errno.EINVAL, errno.ENOTSUP)):  # some network shares
-            raise
     finally:
         os.close(descriptor)
 
@@ -45,7 +53,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield partial
         sync(partial)
         partial.replace(path)
-        sync(path.parent)
+        _sync_folder(path.parent)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
@@ -86,6 +94,14 @@ def from_printable(text: str) -> str:
     if WINDOWS or "\\x" not in text:
         return text
     return re.sub(r"\\x([89a-f][0-9a-f])", lambda byte: chr(0xDC00 + int(byte[1], 16)), text)
+
+
+def relative_path(path: str | Path, start: str | Path) -> str:
+    """From `start` to `path`, with forward slashes; `path` itself if it is on another drive."""
+    try:
+        return Path(os.path.relpath(path, start)).as_posix()
+    except ValueError:
+        return Path(path).absolute().as_posix()
 
 
 def second_writer(folder: object) -> PipelineError:

@@ -1,0 +1,31 @@
+import io
+import sys
+
+import pytest
+from tqdm.utils import disp_len
+
+from pipeline.system.console import Progress
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize(
+    ("title", "total", "unit", "shown"),
+    [
+        ("Epoch 12", 443_757, "questions", "waiting for data 12%"),
+        ("Unpacking v2_Annotations_Train_mscoco.zip", 13e9, "B", "13.0GB"),
+        ("图片" * 40, None, "images", "图片"),
+    ],
+)
+def test_the_live_line_fits_80_columns(monkeypatch, title, total, unit, shown):
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    with Progress(title, total, unit) as progress:
+        progress.note = "loss 1.234, waiting for data 12%"
+        progress._bar.start_t -= 400
+        progress._bar.last_print_t -= 400
+        progress.advance(200_000)
+    assert shown in terminal.getvalue()
+    assert max(map(disp_len, terminal.getvalue().split("\r"))) < 80
