@@ -4,22 +4,35 @@ import click
 
 from pipeline.cli.options import PATH, together
 
-storage = click.option(
-    "--storage",
-    type=click.Choice(["uint8", "float16"]),
-    default="uint8",
-    help="How values are kept.  [default: uint8]",
+STORAGES, STORAGE_HELP = (
+    click.Choice(["uint8", "float16"]),
+    "How values are kept.  [default: uint8]",
 )
+storage = click.option("--storage", type=STORAGES, default="uint8", help=STORAGE_HELP)
 backbone = together(
-    click.option("--images", type=PATH, metavar="DIR", required=True, help="Read at any depth."),
-    click.option("--backbone", help="A ResNet, ResNeXt or Wide-ResNet.  [default: resnet50]"),
+    click.option(
+        "--images",
+        type=PATH,
+        metavar="DIR",
+        required=True,
+        help="Read at any depth, and inside Parquet files.",
+    ),
+    click.option(
+        "--backbone",
+        help="A ResNet, ResNeXt or Wide-ResNet; for extract, siglip, dinov2, blip-vqa or clip.  "
+        "[default: resnet50]",
+    ),
     click.option(
         "--weights",
-        metavar="HUB_ID|FILE|random",
-        help="Safetensors weights.  [default: timm/BACKBONE.tv_in1k]",
+        metavar="HUB_ID|PATH|random",
+        help="Safetensors weights.  [default: the backbone's usual ones]",
     ),
-    click.option("--stage", type=click.IntRange(1, 4), help="The last stage.  [default: 3]"),
-    click.option("--size", type=click.IntRange(32, 2048), help="Side in pixels.  [default: 224]"),
+    click.option("--stage", type=click.IntRange(1, 4), help="A ResNet's last stage.  [default: 3]"),
+    click.option(
+        "--size",
+        type=click.IntRange(32, 2048),
+        help="Side in pixels.  [default: 224, or the checkpoint's own]",
+    ),
     click.option(
         "--precision",
         type=click.Choice(["auto", "fp32", "bf16", "fp16", "int8"]),
@@ -29,5 +42,10 @@ backbone = together(
         "--decode",
         type=click.Choice(["full", "reduced"]),
         help="reduced reads large JPEGs faster, at a smaller scale.  [default: full]",
+    ),
+    click.option(
+        "--range",
+        metavar="LOW,HIGH",
+        help="Black and white in 16-bit and floating-point pictures.  [default: from their values]",
     ),
 )

@@ -1,8 +1,10 @@
 """From pixels to the features that a store holds."""
 
+from collections.abc import Callable
+
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipeline.encoders.resnet.attention import SelfAttention
 from pipeline.encoders.resnet.int8 import Int8Backbone
@@ -11,36 +13,56 @@ from pipeline.encoders.resnet.network import Backbone, block_name
 from pipeline.encoders.resnet.weights import ATTENTION
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
-from pipeline.system.devices import DTYPES
+from pipeline.system.devices import DTYPES, has_bf16
 from pipeline.system.tensors import Tensors, under
 
 
+def auto_precision(device: torch.device) -> str:
+    # float16 has three more bits than bfloat16, and the encoders' values fit its range.
+    return "fp16" if device.type == "cuda" else "bf16" if has_bf16(device) else "fp32"
+
+
+def native_precision(precision: str, device: torch.device) -> str:
+    """`precision` if the device has it. Emulated, half precision is many times slower."""
+    emulated = {"fp16": device.type == "cpu", "bf16": not has_bf16(device)}
+    return auto_precision(device) if emulated.get(precision) else precision
+
+
 class Encoder:
-    """The network that an `Extraction` describes. Threads may share one."""
+    """The network that a spec describes. Threads may share one."""
 
     def __init__(self, spec: Extraction, weights: Tensors, device: torch.device) -> None:
-        architecture, attention = spec.backbone, {}
-        if spec.attention:
-            for place in parse_blocks(spec.attention, architecture):
-                layer = SelfAttention(output_shape(architecture, place[0], spec.size)[1])
-                layer.load_state_dict(under(f"{ATTENTION}{block_name(place)}.", weights))
-                attention[place] = layer
-        self.spec, self.device = spec, device
-        network = Backbone(architecture, weights, None, spec.cut, attention)
+        self.spec, self.precision = spec, native_precision(spec.precision, device)
+        # The kernels of int8 are the CPU's, wherever the model runs.
+        self.device = torch.device("cpu") if self.precision == "int8" else device
+        self.network: Callable[[Tensor], Tensor]
+        if spec.family != "resnet":
+            from pipeline.encoders.pretrained.vision import VisionTower
+
+            self.network = VisionTower(spec.config, weights, self.device, self.precision)
+            return
+        network = resnet(spec, weights)
         # The fused kernels' ReLU turns NaN into 0, so bad weights are sought before fusing.
-        with torch.no_grad():
-            if not network(torch.zeros(1, 32, 32, 3, dtype=torch.uint8)).isfinite().all():
-                raise PipelineError(
-                    "The backbone's weights give features that are not finite. Use other --weights."
-                )
-        self.network: nn.Module
+        if not all(t.sum().isfinite() for t in (*network.buffers(), *network.parameters())):
+            raise PipelineError(
+                "The backbone's weights give features that are not finite. Use other --weights."
+            )
         if spec.calibration is None:
-            self.network = network.for_inference(device, DTYPES[spec.precision])
-        else:  # its kernels are the CPU's, wherever the model runs
-            self.device = torch.device("cpu")
-            self.network = Int8Backbone(network, spec.calibration)
+            self.network = network.for_inference(self.device, DTYPES[self.precision])
+        else:
+            self.network = Int8Backbone(network, spec.calibration, **spec.config)
 
     def __call__(self, pixels: NDArray) -> Tensor:
         """(I, size, size, 3) bytes to (I, K, C), on the device."""
         with torch.inference_mode():
-            return self.network(torch.from_numpy(pixels).to(self.device))
+            return self.network(torch.tensor(pixels, device=self.device))
+
+
+def resnet(spec: Extraction, weights: Tensors) -> Backbone:
+    """In float32, from the pixels to the cut."""
+    attention = {}
+    for place in parse_blocks(spec.attention, spec.backbone) if spec.attention else ():
+        layer = SelfAttention(output_shape(spec.backbone, place[0], spec.size)[1])
+        layer.load_state_dict(under(f"{ATTENTION}{block_name(place)}.", weights))
+        attention[place] = layer
+    return Backbone(spec.backbone, weights, None, spec.cut, attention, (spec.mean, spec.spread))

@@ -48,7 +48,9 @@ class Extraction(msgspec.Struct, frozen=True, kw_only=True, tag="extraction", ta
 
     # Only recorded, int8 apart: the floating-point formats round the same features.
     precision: Precision = "fp32"
+    managed: bool = False  # whether a picture had a colour profile that matters, or further bands
     weights_source: str | None = None
+    weights_stamp: str | None = None  # while a checkpoint's files keep it, they are not read again
 
     preprocessing: str | None = None  # until stores and runs call `migrated`
 
@@ -66,6 +68,11 @@ class Extraction(msgspec.Struct, frozen=True, kw_only=True, tag="extraction", ta
     @property
     def locations(self) -> int:
         return self.grid[0] * self.grid[1] + self.extra
+
+    @property
+    def awaits_range(self) -> bool:
+        """Whether its first deep picture is still to come."""
+        return self.pixel_rules > 1 and self.range is None
 
 
 class Import(msgspec.Struct, frozen=True, tag="import", tag_field="source"):
@@ -89,7 +96,7 @@ def describe(identity: Identity) -> dict[str, Any]:
     """What must match, short enough to show."""
     described = dict(msgspec.to_builtins(identity))
     if isinstance(identity, Extraction):
-        del described["weights_source"]
+        del described["managed"], described["weights_source"], described["weights_stamp"]
         described["precision"] = "int8" if identity.precision == "int8" else "floating point"
         described["range"] = identity.range and range_text(identity.range)
         for key in ("calibration", "config"):
@@ -108,9 +115,13 @@ def mismatch(trained: Identity, offered: Identity) -> str:
     has, given = describe(trained), describe(offered)
     mend = "Use a store made with the run's settings, or train another --run."
     if isinstance(trained, Extraction) and isinstance(offered, Extraction):
-        # How deep pictures are scaled matters only if both sides may have had some.
-        if any(one.pixel_rules > 1 and one.range is None for one in (trained, offered)):
-            given |= {key: has[key] for key in ("pixel_rules", "range")}
+        if offered.text is None:  # it decides no feature
+            given["text"] = has["text"]
+        # How a kind of picture is treated matters only if both sides may have had some.
+        if trained.awaits_range or offered.awaits_range:
+            given["range"] = has["range"]
+        if any(one.awaits_range and not one.managed for one in (trained, offered)):
+            given["pixel_rules"] = has["pixel_rules"]
         option = "--like RUN"
         if trained.range and given | {"range": has["range"]} == has:
             option = f"--range {has['range']}"

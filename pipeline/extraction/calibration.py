@@ -1,34 +1,86 @@
-"""Choosing int8's scales on the user's own images."""
+"""What a store takes from a sample of the user's own images: int8's scales, and the deep range."""
 
 import random
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 import numpy as np
 import torch
+from msgspec import structs
 
-from pipeline.encoders.images import BadImageError, pixels_of, read_image
-from pipeline.encoders.resnet.int8 import calibrate, require_support
-from pipeline.encoders.resnet.network import Backbone
-from pipeline.encoders.spec import Extraction
-from pipeline.errors import PipelineError
-from pipeline.extraction.scan import Listing
+from pipeline.encoders.decoding import Job
+from pipeline.encoders.depth import fits, range_for, span_of
+from pipeline.encoders.encoder import resnet
+from pipeline.encoders.images import BadImageError, Traits, deep_values, pixels_of
+from pipeline.encoders.listing import Listing
+from pipeline.encoders.resnet.int8 import calibrate
+from pipeline.encoders.sources import Reader, Source
+from pipeline.encoders.spec import Extraction, range_text
+from pipeline.errors import PipelineError, examples
+from pipeline.store.writer import StoreWriter
 from pipeline.system.console import say
+from pipeline.system.files import printable
 from pipeline.system.tensors import Tensors
 
-SAMPLE = 32
+INT8_SAMPLE, RANGE_SAMPLE = 32, 100
+
+Result = TypeVar("Result")
 
 
-def calibration_for(found: Listing, identity: Extraction, weights: Tensors) -> tuple[float, ...]:
-    require_support()
-    paths, pixels = list(found.files.values()), []
-    random.Random(0).shuffle(paths)
-    for path in paths:
-        with suppress(BadImageError):  # extraction reports it
-            pixels.append(pixels_of(read_image(path), identity))
-        if len(pixels) == SAMPLE:
-            break
+def calibration_for(found: Listing, spec: Extraction, weights: Tensors) -> tuple[float, ...]:
+    jobs = [Job(*pair) for pair in found.files.items()]
+    random.Random(0).shuffle(jobs)
+    pixels = list(_sample(jobs, INT8_SAMPLE, lambda content: pixels_of(content, spec)).values())
     if not pixels:
-        raise PipelineError(f"No image under {found.folder} can be decoded to calibrate int8 on.")
+        raise PipelineError(
+            f"No image under {printable(found.folder)} can be decoded to calibrate int8 on."
+        )
     say(f"Calibrating int8 on {len(pixels)} of the images.")
-    network = Backbone(identity.backbone, weights, None, identity.cut, {})
-    return calibrate(network, torch.from_numpy(np.stack(pixels)))
+    return calibrate(resnet(spec, weights), torch.from_numpy(np.stack(pixels)))
+
+
+def settle_pixels(
+    spec: Extraction, new: Sequence[tuple[Job, Traits]], writer: StoreWriter
+) -> Extraction:
+    """Record the range that was asked for, or else choose one when the first deep pictures come."""
+    recorded = writer.layout.identity
+    assert isinstance(recorded, Extraction)
+    if spec.pixel_rules == 1:
+        return spec
+    # By content, so that names do not choose the sample.
+    deep = sorted((job for job, traits in new if traits.deep), key=lambda job: job.key)
+    spans = _sample(deep, RANGE_SAMPLE, lambda content: span_of(deep_values(content)))
+    whole = spec.range or (range_for(list(spans.values())) if spans else None)
+    managed = recorded.managed or any(traits.managed for _, traits in new)
+    if (whole, managed) != (recorded.range, recorded.managed):
+        writer.amend(structs.replace(recorded, range=whole, managed=managed))
+    if whole and spans:
+        say(
+            f"{len(deep):,} images have more than 8 bits a value. In this store, black and white "
+            f"are --range {range_text(whole)}."
+        )
+        if unfit := [name for name, span in spans.items() if not fits(span, whole)]:
+            own = range_text(range_for([spans[name] for name in unfit]))
+            say(
+                f"Warning: that range leaves little contrast in {len(unfit)} of the {len(spans)} "
+                f"looked at ({examples(unfit, 3)}), which would need --range {own}. Give a range "
+                "with a new --features path, or keep pictures of another scale in their own store."
+            )
+    return structs.replace(spec, range=whole)
+
+
+def _sample(jobs: Sequence[Job], count: int, use: Callable[[bytes], Result]) -> dict[str, Result]:
+    """By name, from the first pictures that can be used. Extraction reports the others."""
+    results, reader, start = dict[str, Result](), Reader(), 0
+    while len(results) < count and start < len(jobs):
+        some = jobs[start : start + count - len(results)]
+        start += len(some)
+        for name, source in sorted(_sources(some), key=lambda pair: pair[1]):  # a table's in order
+            with suppress(BadImageError):
+                results[name] = use(reader.read(source))
+    return results
+
+
+def _sources(jobs: Sequence[Job]) -> Iterator[tuple[str, Source]]:
+    return ((job.name, job.source) for job in jobs if isinstance(job.source, Source))

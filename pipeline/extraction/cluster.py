@@ -5,21 +5,24 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from itertools import islice
+from functools import cache, lru_cache, partial
+from itertools import count, islice
+from pathlib import Path
 
 import msgspec
 import torch
 from distributed import Client, Future, KilledWorker, LocalCluster, as_completed, get_worker
+from filelock import BaseFileLock, FileLock, Timeout
 
-from pipeline.encoders.encoder import Encoder
+from pipeline.encoders.decoding import Job, decode_batch, main_hidden
+from pipeline.encoders.encoder import Encoder, auto_precision
+from pipeline.encoders.sources import Reader
 from pipeline.encoders.spec import Extraction
+from pipeline.encoders.stream import encode_batch, in_batches
 from pipeline.errors import PipelineError, examples
-from pipeline.extraction.compute import compute_batch, in_batches
-from pipeline.extraction.decoding import Job
-from pipeline.extraction.plan import auto_precision
+from pipeline.extraction.compute import coded, finite_keys
 from pipeline.store.catalogue import Record
 from pipeline.store.folder import Folder, open_folder
 from pipeline.store.layout import Layout, is_store
@@ -45,22 +48,24 @@ class Cluster:
             return client.submit(_precision, self.device).result()
 
     def compute(
-        self, jobs: Sequence[Job], writer: StoreWriter, progress: Progress
+        self, spec: Extraction, jobs: Sequence[Job], writer: StoreWriter, progress: Progress
     ) -> dict[str, str]:
-        """Add the jobs to the store. Return the reason for each key that failed."""
+        """Add the jobs to the store. Return the reason for each name that failed."""
         size, reasons = writer.layout.shard_rows, dict[str, str]()
+        layout = msgspec.structs.replace(writer.layout, identity=spec)
         waiting = (jobs[start : start + size] for start in range(0, len(jobs), size))
         with self._client() as client:
             running: dict[Future, tuple[int, Sequence[Job]]] = {}
             finished = as_completed(loop=client.loop)
-            store = (writer.folder.absolute, writer.layout, self.device)
+            store = (writer.folder.absolute, layout, self.device)
             while True:
                 # Enough shards wait to keep workers busy while this process syncs a record.
                 room = SHARDS_PER_THREAD * max(1, sum(client.nthreads().values())) - len(running)
                 for some in islice(waiting, max(0, room)):
                     shard = writer.assign(len(some))
                     # A partial, because dask would search a list of jobs for futures.
-                    future = client.submit(partial(_shard, *store, shard, some), pure=False)
+                    task = partial(_shard, *store, shard, some)
+                    future = client.submit(task, pure=False, priority=-shard)
                     running[future] = shard, some
                     finished.add(future)
                 if not running:
@@ -85,7 +90,9 @@ class Cluster:
         with ExitStack() as stack:
             target = self.scheduler or stack.enter_context(self._local())
             try:
-                client = stack.enter_context(Client(target, timeout=CONNECT_SECONDS))
+                client = stack.enter_context(
+                    Client(target, timeout=CONNECT_SECONDS, set_as_default=False)
+                )
             except (OSError, ValueError) as error:
                 raise PipelineError(
                     f"No dask scheduler answers at {self.scheduler} ({error}). Check the address, "
@@ -102,17 +109,20 @@ class Cluster:
         if choose_device(self.device).type == "cuda":
             workers = min(workers, torch.cuda.device_count())
         try:
-            with LocalCluster(
-                n_workers=workers,
-                threads_per_worker=max(1, torch.get_num_threads() // workers),
-                # Without these, dask serves HTTP on every interface.
-                host="127.0.0.1",
-                dashboard_address="127.0.0.1:0",
-                worker_dashboard_address="127.0.0.1:0",
-                scheduler_kwargs={"dashboard": False},
-                memory_limit=0,  # tasks hold one shard each, and nothing could be spilled
-                silence_logs=logging.CRITICAL,
-            ) as cluster:
+            with (
+                main_hidden(),
+                LocalCluster(
+                    n_workers=workers,
+                    threads_per_worker=max(1, torch.get_num_threads() // workers),
+                    # Without these, dask serves HTTP on every interface.
+                    host="127.0.0.1",
+                    dashboard_address="127.0.0.1:0",
+                    worker_dashboard_address="127.0.0.1:0",
+                    scheduler_kwargs={"dashboard": False},
+                    memory_limit=0,  # tasks hold one shard each, and nothing could be spilled
+                    silence_logs=logging.CRITICAL,
+                ) as cluster,
+            ):
                 yield cluster
         finally:  # dask sets OMP_NUM_THREADS=1 and more in this process too
             os.environ.clear()
@@ -123,22 +133,38 @@ def _precision(device: str) -> str:
     return auto_precision(choose_device(device))
 
 
-_loading = threading.Lock()
+_loading, _of_thread = threading.Lock(), threading.local()
+
+
+@cache
+def _slot(folder: Path) -> tuple[int, BaseFileLock]:
+    """The lowest number that no other worker on this machine holds, until this process ends."""
+    for number in count():
+        with suppress(Timeout):
+            lock = FileLock(folder / f"pipeline-gpu-{number}.lock", thread_local=False)
+            lock.acquire(blocking=False)
+            return number, lock
+    raise AssertionError
+
+
+def worker_device(device: str, scratch: Path) -> str:
+    """Workers that share a machine's scratch folder take its GPUs in turn."""
+    if device not in ("auto", "cuda") or choose_device(device).type != "cuda":
+        return device
+    return f"cuda:{_slot(scratch)[0] % torch.cuda.device_count()}"
 
 
 @lru_cache(maxsize=1)
 def _loaded(address: str, described: bytes, device: str) -> tuple[Folder, Encoder]:
-    """Once for each worker process. A local cluster's workers are named 0, 1, ..."""
-    folder, name = open_folder(address), get_worker().name
-    if device in ("auto", "cuda") and torch.cuda.is_available() and isinstance(name, int):
-        device = f"cuda:{name % torch.cuda.device_count()}"
+    """Once for each worker process."""
+    folder, spec = open_folder(address), msgspec.json.decode(described, type=Extraction)
     if not is_store(folder):
         raise PipelineError(
             f"A worker cannot see the store {address}. Every worker needs the images and the store "
             "at the same paths as this machine."
         )
-    identity = msgspec.json.decode(described, type=Extraction)
-    return folder, Encoder(identity, stored_weights(folder, identity), claim_device(device))
+    where = claim_device(worker_device(device, Path(get_worker().local_directory).parent))
+    return folder, Encoder(spec, stored_weights(folder, spec), where)
 
 
 def _shard(
@@ -146,9 +172,11 @@ def _shard(
 ) -> tuple[Record | None, dict[str, str]]:
     with _loading:
         folder, encoder = _loaded(address, msgspec.json.encode(layout.identity), device)
-    rows, reasons = [], dict[str, str]()
-    for batch in in_batches(jobs, encoder):
-        keys, coded, failures = compute_batch(batch, encoder)
-        rows += [] if coded is None else list(rows_of(keys, coded))
-        reasons |= failures
+    # Kept between tasks, which come in order, so that a table is not read again from its start.
+    reader = vars(_of_thread).setdefault("reader", Reader())
+    rows, reasons, finish = [], dict[str, str](), partial(coded, storage=encoder.spec.storage)
+    for some in in_batches(jobs, encoder, reader):
+        batch = encode_batch(decode_batch(some, encoder.spec), encoder, finish)
+        rows += [] if batch.features is None else list(rows_of(finite_keys(batch), batch.features))
+        reasons |= batch.reasons
     return write_shard(folder, layout, shard, rows) if rows else None, reasons

@@ -1,112 +1,151 @@
-"""From a user's backbone options to the identity and weights of a store."""
+"""From a user's options to the spec and the weights of a store."""
 
+import hashlib
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from msgspec import structs
 
+from pipeline.encoders.encoder import auto_precision  # noqa: F401
+from pipeline.encoders.listing import Listing
+from pipeline.encoders.pretrained.checkpoint import load_checkpoint
+from pipeline.encoders.pretrained.families import DEFAULT_SOURCES
+from pipeline.encoders.resnet.int8 import weight_bits
 from pipeline.encoders.resnet.layout import Place, end_of, output_shape, parse_blocks
-from pipeline.encoders.resnet.weights import default_source, load_weights, through
-from pipeline.encoders.spec import PIXEL_RULES, Extraction
+from pipeline.encoders.resnet.published import statistics
+from pipeline.encoders.resnet.weights import load_weights, through
+from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError, differences
 from pipeline.extraction.calibration import calibration_for
-from pipeline.extraction.scan import Listing
-from pipeline.presets import preset
+from pipeline.extraction.request import Handling, Request
 from pipeline.runs.folder import Run
 from pipeline.runs.weights import attention_weights, backbone_weights
 from pipeline.store.folder import Folder
-from pipeline.store.layout import Layout, is_store, read_layout
-from pipeline.store.reader import stored_weights
-from pipeline.system.devices import has_bf16
-from pipeline.system.tensors import Tensors, tensors_hash
+from pipeline.store.layout import Layout, holds_features, read_layout
+from pipeline.store.origins import stamp_of
+from pipeline.store.reader import stored_text, stored_weights
+from pipeline.system.files import printable
+from pipeline.system.tensors import Tensors, quick_hash, tensors_hash
 
-DEFAULTS = {"backbone": "resnet50", "stage": 3, "size": 224, "precision": "auto"}
-
-
-@dataclass(frozen=True)
-class Request:
-    backbone: str
-    weights: str
-    stage: int
-    size: int
-    precision: str
-    storage: str = "uint8"
-    decode: str | None = None  # None: as the store was made
-
-    @classmethod
-    def of(cls, options: dict[str, Any], preset_name: str | None) -> "Request":
-        """Options that are not None override the preset, which overrides the defaults."""
-        values: dict[str, Any] = DEFAULTS | (preset(preset_name).features if preset_name else {})
-        values |= {key: value for key, value in options.items() if value is not None}
-        values.setdefault("weights", default_source(values["backbone"]))
-        end_of(values["backbone"], values["stage"])  # refuses an unknown backbone
-        return cls(**values)
+Auto = Callable[[], str]  # what precision `auto` means where the work is done
 
 
-def auto_precision(device: torch.device) -> str:
-    # float16 has three more bits than bfloat16, and a ResNet's values fit its range.
-    return "fp16" if device.type == "cuda" else "bf16" if has_bf16(device) else "fp32"
+class Plan(NamedTuple):
+    layout: Layout
+    weights: Tensors
+    text: Tensors
+
+
+def made_with(store: Folder) -> Extraction | None:
+    """The spec that binds whatever is added to a store."""
+    layout = read_layout(store) if holds_features(store) else None
+    if layout is None or not isinstance(layout.identity, Extraction):
+        return None
+    return structs.replace(layout.identity, weights_source=layout.weights_source)
 
 
 def plan_store(
     request: Request,
     found: Listing,
     store: Folder,
-    auto: Callable[[], str],
+    auto: Auto,
     weights: Tensors | None = None,
     cut: Place | None = None,
     attention: str | None = None,
+    like: Extraction | None = None,
 ) -> tuple[Layout, Tensors]:
-    """Resolve `auto`, and find the weights before the cut (the end of the stage by default)."""
-    existing = read_layout(store) if is_store(store) else None
-    made = existing.identity if existing and isinstance(existing.identity, Extraction) else None
+    """A ResNet's, with the weights before the cut (the end of the stage by default).
+
+    A new store takes its pixels as `like`, if that is given.
+    """
+    made, source = made_with(store), request.weights
     cut = cut or end_of(request.backbone, request.stage)
-    precision: Any = request.precision
-    if precision == "auto":
-        precision = made.precision if made else auto()
-    # A store's own copy serves for a published name, so adding to it needs no network.
-    if (
-        weights is None
-        and existing
-        and made
-        and existing.weights_source == request.weights
-        and (made.backbone, made.cut, made.attention) == (request.backbone, cut, None)
-        and not Path(request.weights).expanduser().exists()
-    ):
+    same = made and (made.backbone, made.cut, made.attention) == (request.backbone, cut, None)
+    if weights is None and made and same and _is_own(made, source):
         with suppress(PipelineError):
             weights = stored_weights(store, made)
-    weights = through(weights or load_weights(request.backbone, request.weights), cut)
-    storage: Any = request.storage
-    decode: Any = request.decode or (made.decode if made else "full")
+    weights = through(weights or load_weights(request.backbone, source, request.stage), cut)
     side, channels = output_shape(request.backbone, cut[0], request.size)
-    identity = Extraction(
+    spec = Extraction(
         backbone=request.backbone,
         weights=tensors_hash(weights),
         stage=cut[0],
         block=cut[1],
         attention=attention,
         size=request.size,
-        decode=decode,
-        pixel_rules=made.pixel_rules if made else PIXEL_RULES,
         channels=channels,
         grid=(side, side),
-        storage=storage,
-        precision=precision,
-        weights_source=request.weights,
+        weights_source=printable(source),
     )
-    if precision == "int8":
+    earlier = made if made and made.weights == spec.weights else like
+    mean, spread = (earlier.mean, earlier.spread) if earlier else statistics(source)
+    spec = _handled(structs.replace(spec, mean=mean, spread=spread), request, made, auto, like)
+    if spec.precision == "int8":
         if attention:
             raise PipelineError("Self-attention has no int8 form. Leave --precision int8 out.")
-        # A store is calibrated once, so that later images are coded as the first were.
-        kept = made.calibration if made else None
-        identity = structs.replace(
-            identity, calibration=kept or calibration_for(found, identity, weights)
+        if made and made.calibration:  # once, so that later images are coded as the first were
+            spec = structs.replace(spec, calibration=made.calibration, config=made.config)
+        else:
+            calibration = calibration_for(found, spec, weights)
+            spec = structs.replace(spec, calibration=calibration, config=weight_bits())
+    return Layout.new(spec, spec.weights_source), weights
+
+
+def plan_pretrained(family: str, options: dict[str, Any], store: Folder, auto: Auto) -> Plan:
+    """A store of this family supplies the weights and the size, if they are not given."""
+    made, handling = made_with(store), Handling.among(options)
+    same = made if made and made.family == family else None
+    source = options.get("weights") or (same and same.weights_source) or DEFAULT_SOURCES.get(family)
+    if source is None:
+        raise PipelineError(f"{family} has no default checkpoint. Name one with --weights.")
+    size = options.get("size") or (same.size if same else None)
+    if same and size == same.size and ("weights" not in options or _is_own(same, source)):
+        with suppress(PipelineError):  # a damaged copy is mended from the source
+            tensors = stored_weights(store, same), stored_text(store, same)
+            return Plan(Layout.new(_handled(same, handling, made, auto), source), *tensors)
+    loaded = load_checkpoint(family, source, size)
+    shared = (
+        "family",
+        "config",
+        "size",
+        "resampling",
+        "mean",
+        "spread",
+        "channels",
+        "grid",
+        "extra",
+    )
+    spec = Extraction(
+        backbone=loaded.family,
+        weights=quick_hash(loaded.vision),
+        text=quick_hash(loaded.text) if loaded.text else None,
+        weights_source=printable(source),
+        weights_stamp=_stamp(source),
+        **{name: getattr(loaded, name) for name in shared},
+    )
+    layout = Layout.new(_handled(spec, handling, made, auto), spec.weights_source)
+    return Plan(layout, loaded.vision, loaded.text)
+
+
+def plan_like(run: Run, store: Folder) -> Plan:
+    """A store that a run can be scored on, from the run alone."""
+    spec = run.manifest.identity
+    if not isinstance(spec, Extraction):
+        raise PipelineError(
+            f"{run.path} was trained on imported features, so it has no encoder. Make the features "
+            "as those were made, and use `pipeline import`."
         )
-    return Layout.new(identity, request.weights), weights
+    weights = backbone_weights(run)
+    if run.manifest.tuning is not None:  # it holds the blocks after the cut too
+        weights = through(weights, spec.cut)
+    made = made_with(store)
+    text = stored_text(store, made) if made else {}  # it is no part of the features
+    span = spec.range or (made and made.range)
+    spec = structs.replace(spec, text=made and made.text, range=span)
+    return Plan(Layout.new(spec, spec.weights_source), weights, text)
 
 
 def plan_tuned_store(
@@ -115,7 +154,7 @@ def plan_tuned_store(
     run: Run,
     found: Listing,
     store: Folder,
-    auto: Callable[[], str],
+    auto: Auto,
 ) -> tuple[Layout, Tensors]:
     """As `plan_store`, through the self-attention that a `finetune` run has learnt."""
     tuning, cached = run.manifest.tuning, run.manifest.identity
@@ -129,8 +168,8 @@ def plan_tuned_store(
             "there is nothing to cache per image. Use `pipeline eval` and `pipeline ask` on it, "
             "or fine-tune with --modulation none."
         )
-    fixed = {"backbone": cached.backbone, "weights": tuning.weights_source, "size": cached.size}
-    fixed["decode"] = cached.decode
+    fixed: dict[str, Any] = {"backbone": cached.backbone, "weights": tuning.weights_source}
+    fixed |= {"size": cached.size, "decode": cached.decode}
     asked = {key: options[key] for key in fixed if options.get(key) is not None}
     if changed := differences(fixed, fixed | asked):
         raise PipelineError(
@@ -145,4 +184,48 @@ def plan_tuned_store(
             f"{request.stage}. Leave --stage out."
         )
     weights = backbone_weights(run) | attention_weights(run)
-    return plan_store(request, found, store, auto, weights, attention=tuning.blocks)
+    return plan_store(request, found, store, auto, weights, None, tuning.blocks, cached)
+
+
+def _handled(
+    spec: Extraction,
+    asked: Handling,
+    made: Extraction | None,
+    auto: Auto,
+    like: Extraction | None = None,
+) -> Extraction:
+    """What is not asked for is as the store was made."""
+    usual = made or like or spec
+    if asked.range and usual.pixel_rules == 1:
+        raise PipelineError(
+            "These features began in an earlier release, which scales each deep picture by its own "
+            "values. For --range, extract anew into another --features path."
+        )
+    precision = asked.precision
+    if precision == "auto":
+        precision = made.precision if made else auto()
+    return structs.replace(
+        spec,
+        precision=precision,
+        storage=asked.storage or (made or spec).storage,
+        decode=asked.decode or usual.decode,
+        pixel_rules=usual.pixel_rules,
+        range=asked.range or usual.range,
+    )
+
+
+def _is_own(made: Extraction, source: str) -> bool:
+    """Whether the store's copy serves for these weights, which spares the network and imports."""
+    if made.weights_source != printable(source):
+        return False
+    stamp = _stamp(source)
+    return stamp is None or stamp == made.weights_stamp
+
+
+def _stamp(source: str) -> str | None:
+    """The sizes and times of a checkpoint's files. None for one that is not on this disk."""
+    if not (path := Path(source).expanduser()).exists():
+        return None
+    files = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
+    stamps = [stamp_of(file.stat()) for file in files]
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]

@@ -3,27 +3,35 @@
 import time
 from dataclasses import dataclass
 from functools import partial
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 import torch
+from msgspec import structs
 
-from pipeline.encoders.encoder import Encoder
-from pipeline.encoders.spec import Extraction
+from pipeline.encoders.decoding import Job
+from pipeline.encoders.encoder import Encoder, native_precision
+from pipeline.encoders.listing import Failure, Listing
+from pipeline.encoders.spec import Extraction, Range
 from pipeline.errors import PipelineError, examples
+from pipeline.extraction import naming
+from pipeline.extraction.calibration import settle_pixels
 from pipeline.extraction.compute import compute_here
-from pipeline.extraction.decoding import Job
-from pipeline.extraction.scan import Failure, Listing, identify, printable, reconcile
+from pipeline.extraction.plan import made_with
+from pipeline.extraction.scan import identify
 from pipeline.store.folder import Folder
-from pipeline.store.layout import WEIGHTS, Layout, row_bytes
-from pipeline.store.reader import stored_weights
-from pipeline.store.writer import writing
+from pipeline.store.layout import TEXT, WEIGHTS, Layout, row_bytes
+from pipeline.store.reader import stored_text, stored_weights
+from pipeline.store.writer import StoreWriter, writing
 from pipeline.system.console import Progress, human_bytes, say
-from pipeline.system.tensors import Tensors, serialize
+from pipeline.system.files import printable
+from pipeline.system.tensors import Tensors, save_tensors, serialize
 
 if TYPE_CHECKING:
     from pipeline.extraction.cluster import Cluster
 
-TYPICAL_COMPRESSION = 0.55  # on photos: 0.46 for ResNet-50's stage 3, 0.6 for its stage 4
+# On photos. ResNet-50's stage 3 gives 0.46 and its stage 4 0.6, since ReLU leaves many zeros.
+RESNET_COMPRESSION = 0.55
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,7 @@ class Outcome:
     skipped: int
     failed: list[Failure]
     seconds: float  # of computing and writing, without the start-up
+    range: Range | None
 
 
 def extract_folder(
@@ -41,61 +50,88 @@ def extract_folder(
     weights: Tensors,
     device: torch.device,
     cluster: "Cluster | None" = None,
+    text: Tensors | None = None,
 ) -> Outcome:
     """Compute the images that are new, changed or lost to damage, and no others."""
-    identity = layout.identity
-    assert isinstance(identity, Extraction)
+    spec, made = layout.identity, made_with(store)
+    assert isinstance(spec, Extraction)
+    # Any range agrees with a store that has none yet.
+    span = None if made and made.awaits_range else spec.range
+    layout = structs.replace(layout, identity=structs.replace(spec, range=span))
     with writing(store, layout) as writer:
-        try:
-            stored_weights(store, identity)
-        except PipelineError:
-            store.write(WEIGHTS, serialize(weights))
-        origin, threads = printable(found.folder.resolve()), torch.get_num_threads()
-        entries, unread = identify(found.files, origin, writer.index, threads)
-        updates = reconcile(entries, writer.index, writer.keys)
-        edited = [
-            name
-            for name, entry in updates.items()
-            if (known := writer.index.get(name)) and known.key != entry.key
-        ]
-        if edited:
-            say(f"{len(edited):,} images have changed since the last run: {examples(edited)}.")
-        writer.name(updates)
-        new = {name: entry.key for name, entry in entries.items() if entry.key not in writer.keys}
-        one_name = {key: name for name, key in new.items()}  # copies share a row
-        jobs = [Job(key, name, str(found.files[name].absolute())) for key, name in one_name.items()]
+        for name, check, tensors in ((WEIGHTS, stored_weights, weights), (TEXT, stored_text, text)):
+            try:
+                check(store, spec)
+            except PipelineError:
+                if store.local:  # with no copy in memory
+                    save_tensors(store.local / name, tensors or {})
+                else:
+                    store.write(name, serialize(tensors or {}))
+        folder = PurePath(printable(found.folder.resolve()))
+        named = naming.names_in(folder, writer.index)
+        known = {path: writer.index[name] for path, name in named.items()}
+        seen, unread = identify(found.files, known, torch.get_num_threads())
+        new = {path: one.key for path, one in seen.items() if one.key not in writer.keys}
+        one_path = {key: path for path, key in reversed(new.items())}  # copies share a row
+        jobs = [Job(p, found.files[p], key) for p, key in new.items() if one_path[key] == p]
+        spec = settle_pixels(spec, [(job, seen[job.name].traits) for job in jobs], writer)
+        names = _name(seen, folder, named, writer)
         reasons, seconds = dict[str, str](), 0.0
         if jobs:
-            _announce(store, identity, len(jobs), len(entries) - len(new))
+            _announce(store, spec, len(jobs), len(seen) - len(new), None if cluster else device)
             compute = (
-                cluster.compute
+                partial(cluster.compute, spec)
                 if cluster
-                else partial(compute_here, Encoder(identity, weights, device))
+                else partial(compute_here, Encoder(spec, weights, device))
             )
             began = time.perf_counter()
             with Progress("Extracting", len(jobs), "images") as progress:
                 reasons = compute(jobs, writer, progress)
             seconds = time.perf_counter() - began
             say(f"Took {seconds:.1f} s ({len(jobs) / seconds:.1f} images/s).")
-        undecoded = [Failure(name, reasons[key]) for name, key in new.items() if key in reasons]
-        writer.forget([name for name, _ in undecoded])
-    failed = sorted(found.failed + unread + undecoded)
-    return Outcome(len(new) - len(undecoded), len(entries) - len(new), failed, seconds)
+        bad = {
+            path: reasons[one_path[key]] for path, key in new.items() if one_path[key] in reasons
+        }
+        writer.forget([names[path] for path in bad if names[path] in writer.index])
+    failed = sorted(found.failed + unread + [Failure(*pair) for pair in bad.items()])
+    return Outcome(len(new) - len(bad), len(seen) - len(new), failed, seconds, spec.range)
 
 
-def _announce(store: Folder, identity: Extraction, count: int, done: int) -> None:
-    most = count * row_bytes(identity)
-    typical, free = most * TYPICAL_COMPRESSION, store.free_bytes()
-    need = f"about {human_bytes(typical)} of disk (at most {human_bytes(most)})"
+def _name(
+    seen: dict[str, naming.Seen], folder: PurePath, named: dict[str, str], writer: StoreWriter
+) -> dict[str, str]:
+    """Bring the index up to date. Return the name of each path."""
+    index = writer.index
+    entries, prefix = naming.place(seen, folder, named, index, writer.keys)
+    names = {path: named.get(path) or prefix + path for path in seen}
+    if prefix and (added := [name for name in entries if name not in index]):
+        say(f"To tell them from another folder's, these images are named {examples(added, 2)}.")
+    edited = [name for name, new in entries.items() if index.get(name, new).key != new.key]
+    if edited:
+        say(f"{len(edited):,} images have changed since the last run: {examples(edited)}.")
+    if moved := naming.vanished(entries, index):
+        say(f"{len(moved):,} images have moved, and lose their old names: {examples(moved)}.")
+    writer.forget(moved)  # first, since only a name that is new shows a move
+    writer.name(entries)
+    return names
+
+
+def _announce(
+    store: Folder, spec: Extraction, count: int, done: int, device: torch.device | None
+) -> None:
+    resnet, most = spec.family == "resnet", count * row_bytes(spec)
+    typical, free = most * (RESNET_COMPRESSION if resnet else 1), store.free_bytes()
+    need = f"about {human_bytes(typical)} of disk"
+    need += f" (at most {human_bytes(most)})" if resnet else ""
     need += "" if free is None else f", and {human_bytes(free)} is free"
-    if free is not None and free < typical / 2:
+    if free is not None and free < typical * (0.5 if resnet else 0.8):
         raise PipelineError(
             f"{count:,} images need {need} at {store}. Free some space, or choose another "
             "--features path."
         )
-    side, _ = identity.grid
+    network = f"{spec.backbone} stage {spec.stage}" if resnet else spec.backbone
+    precision = native_precision(spec.precision, device) if device else spec.precision
     say(
-        f"Extracting {count:,} images ({done:,} already done): {identity.backbone} stage "
-        f"{identity.stage} at {identity.size} px, {side}×{side}×{identity.channels}, "
-        f"{identity.precision}.\nThey need {need}."
+        f"Extracting {count:,} images ({done:,} already done): {network} at {spec.size} px, "
+        f"{spec.grid[0]}×{spec.grid[1]}×{spec.channels}, {precision}.\nThey need {need}."
     )

@@ -10,10 +10,11 @@ import torch
 from PIL import Image
 
 import pipeline
-from pipeline.encoders.images import content_key, decode
+from pipeline.encoders import decoding
+from pipeline.encoders.images import pixels_of
+from pipeline.encoders.sources import Source
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
-from pipeline.extraction import decoding
 from tests.support.project import TINY, ok, refused, relative_error, write_pictures
 
 
@@ -22,12 +23,17 @@ def write_photo(name, seed=0, size=(400, 300), **options):
     Image.fromarray(blobs).resize(size, Image.Resampling.BICUBIC).save(name, **options)
 
 
-@pytest.mark.parametrize(("side", "size"), [(32, (38, 50)), (100, (150, 200)), (160, (300, 400))])
+@pytest.mark.parametrize(("side", "size"), [(32, (50, 38)), (100, (200, 150)), (160, (400, 300))])
 def test_a_reduced_jpeg_is_upright_and_never_smaller_than_asked(side, size):
     turned = Image.Exif()
     turned[0x0112] = 6
     write_photo("photo.jpg", exif=turned)
-    assert decode(Path("photo.jpg").read_bytes(), side).size == size
+    reduced = Image.open("photo.jpg")
+    reduced.draft(None, (side, side))
+    assert reduced.size == size
+    spec = Extraction(backbone="", weights="", size=side, decode="reduced")
+    expected = reduced.rotate(-90, expand=True).resize((side, side), Image.Resampling.BILINEAR)
+    assert np.array_equal(pixels_of(Path("photo.jpg").read_bytes(), spec), expected)
 
 
 def test_reduced_decoding_is_recorded_and_reproduced():
@@ -48,7 +54,9 @@ def test_reduced_decoding_is_recorded_and_reproduced():
         Path(split).write_text("image,question,answer\na.jpg,which,a\nb.png,which,b\n")
     ok("train", "--epochs", 1, "--set", "word_vectors=none", "--set", "precision=fp32")
     ask = partial(pipeline.load_run("runs/default").ask, question="which")
-    assert ask("images/a.jpg") == ask(decode(Path("images/a.jpg").read_bytes(), 32))
+    small = Image.open("images/a.jpg")
+    small.draft(None, (32, 32))
+    assert ask("images/a.jpg") == ask(small)
     assert ask("images/a.jpg") != ask(Image.open("images/a.jpg"))
 
 
@@ -56,21 +64,21 @@ def test_processes_decode_as_threads_do(monkeypatch):
     write_pictures("images", 9)
     Path("images/bad.png").write_bytes(b"no picture")
     files = sorted(Path("images").iterdir())
-    jobs = [decoding.Job(content_key(file.read_bytes()), file.name, str(file)) for file in files]
+    jobs = [decoding.Job(file.name, Source(str(file))) for file in files]
     each = partial(decoding.decode_batch, spec=Extraction(backbone="", weights="", size=32))
     batches = [jobs[:4], jobs[4:9], jobs[9:]]
-    on_threads = list(decoding.decode_ahead(each, batches, 2))
+    on_threads = list(decoding.decode_ahead(each, batches, 10, 2))
     assert [len(batch.reasons) for batch in on_threads] == [0, 0, 1]
     monkeypatch.setattr(decoding, "WORTH_PROCESSES", 0)
-    np.testing.assert_equal(list(decoding.decode_ahead(each, batches, 2)), on_threads)
+    np.testing.assert_equal(list(decoding.decode_ahead(each, batches, 10, 2)), on_threads)
     with pytest.raises(PipelineError, match="was killed"):
-        list(decoding.decode_ahead(partial(exec, "import os; os._exit(1)"), [{}], 1))
+        list(decoding.decode_ahead(partial(exec, "import os; os._exit(1)"), [{}], 1, 1))
 
 
 def test_decoders_end_with_a_parent_that_is_killed():
     program = (
-        "from pipeline.extraction.decoding import *; "
-        "results = decode_ahead(len, [[0] * WORTH_PROCESSES] * 9, 2); "
+        "from pipeline.encoders.decoding import *; "
+        "results = decode_ahead(len, [[0] * 1000] * 9, 9000, 2); "
         "print(next(results), flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}

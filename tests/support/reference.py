@@ -6,7 +6,7 @@ The weights come from the fast modules, so that outputs and gradients can be com
 import torch
 import torchvision
 
-from pipeline.encoders.resnet.network import IMAGENET_MEAN, IMAGENET_STD
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def gated_tanh(weight, bias, x):

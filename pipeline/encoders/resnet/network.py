@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,11 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pipeline.encoders.resnet.attention import Condition, SelfAttention
-from pipeline.encoders.resnet.layout import STEM, Place, places
-from pipeline.encoders.resnet.weights import skeleton
+from pipeline.encoders.resnet.layout import STEM, Layer, Place, layers, places
+from pipeline.encoders.spec import IMAGENET_MEAN, IMAGENET_SPREAD, Colour
 from pipeline.system.tensors import Tensors
-
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Convolution(nn.Module):
@@ -22,9 +21,10 @@ class Convolution(nn.Module):
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, layer: nn.Conv2d, weight: Tensor, bias: Tensor, relu: bool = True) -> None:
+    def __init__(self, layer: Layer, weight: Tensor, bias: Tensor, relu: bool = True) -> None:
         super().__init__()
-        self.geometry: tuple[Any, ...] = (layer.padding, layer.stride, (1, 1), layer.groups)
+        padding, stride = (layer.shape[-1] // 2,) * 2, (layer.stride,) * 2
+        self.geometry: tuple[Any, ...] = (padding, stride, (1, 1), layer.groups)
         self.relu = relu
         self.fused = False
         self._packed: dict[bool, Tensor] = {}
@@ -58,32 +58,23 @@ def _batch_norm(weights: Tensors, name: str) -> tuple[Tensor, Tensor]:
     return scale, weights[f"{name}.bias"] - weights[f"{name}.running_mean"] * scale
 
 
-def _folded(net: nn.Module, weights: Tensors, name: str, norm: str, relu: bool) -> Convolution:
-    scale, shift = _batch_norm(weights, norm)
-    weight = weights[f"{name}.weight"] * scale[:, None, None, None]
-    return Convolution(_layer(net, name), weight, shift, relu)
-
-
-def _layer(net: nn.Module, name: str) -> nn.Conv2d:
-    layer = net.get_submodule(name)
-    assert isinstance(layer, nn.Conv2d)
-    return layer
+def _folded(layer: Layer, weights: Tensors, relu: bool) -> Convolution:
+    scale, shift = _batch_norm(weights, layer.norm)
+    weight = weights[f"{layer.name}.weight"] * scale[:, None, None, None]
+    return Convolution(layer, weight, shift, relu)
 
 
 class Stem(nn.Module):
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, net: nn.Module, weights: Tensors) -> None:
+    def __init__(self, layer: Layer, weights: Tensors, statistics: tuple[Colour, Colour]) -> None:
         super().__init__()
-        self.convolution = _folded(net, weights, "conv1", "bn1", relu=True)
-        # Integers, so that casting the network to half precision does not round them.
-        for name, values in (("mean", IMAGENET_MEAN), ("std", IMAGENET_STD)):
-            thousandths = (torch.tensor(values) * 1000).round().int()
-            self.register_buffer(name, thousandths[:, None, None], persistent=False)
+        self.convolution = _folded(layer, weights, relu=True)
+        # No buffer, so that casting the network to half precision does not round them.
+        self.statistics = torch.tensor(statistics)[..., None, None] * 255
 
     def normalized(self, pixels: Tensor) -> Tensor:
-        return pixels.float().sub_(self.mean * 0.255).div_(self.std * 0.255)
+        self.statistics = self.statistics.to(pixels.device)
+        mean, spread = self.statistics
+        return pixels.float().sub_(mean).div_(spread)
 
     def forward(self, pixels: Tensor) -> Tensor:
         x = self.normalized(pixels).to(self.convolution.bias.dtype)
@@ -98,27 +89,21 @@ class Block(nn.Module):
     shift: Tensor
 
     def __init__(
-        self, net: nn.Module, weights: Tensors, place: Place, attention: SelfAttention | None
+        self, architecture: str, weights: Tensors, place: Place, attention: SelfAttention | None
     ) -> None:
         super().__init__()
-        name = f"layer{place[0]}.{place[1] - 1}"
-        count = 3 if f"{name}.conv3.weight" in weights else 2
-        pairs = [(f"{name}.conv{n}", f"{name}.bn{n}") for n in range(1, count + 1)]
-        self.body = nn.Sequential(*(_folded(net, weights, *pair, True) for pair in pairs[:-1]))
-        self.shortcut: nn.Module = nn.Identity()
-        if f"{name}.downsample.0.weight" in weights:
-            down = f"{name}.downsample"
-            self.shortcut = _folded(net, weights, f"{down}.0", f"{down}.1", relu=False)
+        (*body, last), down = layers(architecture, place)
+        self.body = nn.Sequential(*(_folded(layer, weights, relu=True) for layer in body))
+        self.shortcut: nn.Module = _folded(down, weights, relu=False) if down else nn.Identity()
         self.attention = attention
-        last, norm = pairs[-1]
         if attention is None:
-            self.last = _folded(net, weights, last, norm, relu=True)
+            self.last = _folded(last, weights, relu=True)
         else:
-            scale, shift = _batch_norm(weights, norm)
+            scale, shift = _batch_norm(weights, last.norm)
             self.register_buffer("scale", scale, persistent=False)
             self.register_buffer("shift", shift, persistent=False)
-            raw = weights[f"{last}.weight"]
-            self.last = Convolution(_layer(net, last), raw, torch.zeros_like(shift), relu=False)
+            raw = weights[f"{last.name}.weight"]
+            self.last = Convolution(last, raw, torch.zeros_like(shift), relu=False)
 
     def forward(self, x: Tensor, condition: Condition | None) -> Tensor:
         if self.attention is None:
@@ -144,13 +129,14 @@ class Backbone(nn.Module):
         after: Place | None,
         last: Place,
         attention: Mapping[Place, SelfAttention],
+        statistics: tuple[Colour, Colour] = (IMAGENET_MEAN, IMAGENET_SPREAD),
     ) -> None:
         super().__init__()
-        net = skeleton(architecture)
-        self.stem = Stem(net, weights) if after is None else None
+        (first,), _ = layers(architecture, STEM)
+        self.stem = Stem(first, weights, statistics) if after is None else None
         self.blocks = nn.ModuleDict(
             {
-                block_name(place): Block(net, weights, place, attention.get(place))
+                block_name(place): Block(architecture, weights, place, attention.get(place))
                 for place in places(architecture)
                 if (after or STEM) < place <= last
             }
@@ -187,9 +173,22 @@ def block_name(place: Place) -> str:
     return f"{place[0]}:{place[1]}"
 
 
+@cache
 def _fusable(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available() or torch.ops.mkldnn._is_mkldnn_acl_supported():
+    """The fused operators are private, so any release may drop or change them. Try them once."""
+    random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    shape, last = (16, 16, 3, 3), torch.channels_last
+    layer = Convolution(Layer("", "", shape), random(shape).to(memory_format=last), random(16))
+    x, shortcut = (random(2, 16, 4, 4).to(memory_format=last) for _ in range(2))
+    try:
+        if dtype == torch.float16 or torch.ops.mkldnn._is_mkldnn_acl_supported():
+            return False
+        with torch.inference_mode():
+            public = torch.stack([layer(x), layer(x, shortcut)])
+        layer.to(dtype).fused = True
+        with torch.inference_mode():
+            x, shortcut = x.to(dtype), shortcut.to(dtype)
+            private = torch.stack([layer(x), layer(x, shortcut)])
+        return bool((private - public).norm() < 0.02 * public.norm())
+    except (AttributeError, RuntimeError, TypeError):
         return False
-    return dtype == torch.float32 or (
-        dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )

@@ -4,41 +4,31 @@ import math
 from pathlib import Path
 
 import torch
-from torch import nn
 
-from pipeline.encoders.resnet.layout import DEPTHS, STEM, Place
+from pipeline.encoders.resnet.layout import DEPTHS, STEM, Place, default_source, layers, places
+from pipeline.encoders.resnet.published import check_network, is_hub_name
 from pipeline.errors import PipelineError
 from pipeline.system.hub import fetch
 from pipeline.system.tensors import Tensors, load_tensors, under
 
 ATTENTION = "attention."  # prefix of tuned self-attention weights kept beside the ResNet's
+OTHERWISE = "have torchvision's names, or be a SigLIP, CLIP, DINOv2 or BLIP checkpoint's folder"
 CONVERT = (
     "Pickled weights (.pth, .pt, .bin) can run code, so they are never loaded. If you trust the "
     "file, convert it: safetensors.torch.save_file(torch.load(FILE), 'weights.safetensors')."
 )
 
 
-def default_source(architecture: str) -> str:
-    return f"timm/{architecture}.tv_in1k"
-
-
-def skeleton(architecture: str) -> nn.Module:
-    """torchvision's network with no memory behind its weights."""
-    import torchvision  # takes a second, which training on a finished store need not pay
-
-    with torch.device("meta"):
-        return torchvision.models.get_model(architecture)
-
-
-def load_weights(architecture: str, source: str) -> Tensors:
-    """All four stages' weights, checked against the architecture."""
+def load_weights(architecture: str, source: str, stage: int = 4) -> Tensors:
+    """All four stages' weights, checked against the architecture as far as `stage` is run."""
     if source == "random":
         return _random(architecture)
+    check_network(architecture, source, stage)
     path = Path(source).expanduser()
     if path.is_dir():
         path /= "model.safetensors"
     elif not path.exists():
-        if source.count("/") != 1 or path.suffix in (".safetensors", ".pth", ".pt", ".bin"):
+        if not is_hub_name(source):
             raise PipelineError(
                 f"There is no weights file '{source}'. --weights takes a safetensors file, "
                 f"a Hugging Face name such as {default_source(architecture)}, or 'random'."
@@ -50,7 +40,7 @@ def load_weights(architecture: str, source: str) -> Tensors:
         fits = [other for other in DEPTHS if _shapes(weights) == _expected(other)]
         raise PipelineError(
             f"The weights '{source}' do not fit {architecture}. "
-            + (f"Add --backbone {fits[0]}." if fits else "They must have torchvision's names.")
+            + (f"Add --backbone {fits[0]}." if fits else f"They must {OTHERWISE}.")
         )
     return {name: value.float() for name, value in weights.items()}
 
@@ -82,12 +72,19 @@ def _needed(weights: Tensors) -> Tensors:
     }
 
 
-def _shapes(weights: Tensors) -> dict[str, torch.Size]:
-    return {name: value.shape for name, value in weights.items()}
+def _shapes(weights: Tensors) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(value.shape) for name, value in weights.items()}
 
 
-def _expected(architecture: str) -> dict[str, torch.Size]:
-    return _shapes(_needed(skeleton(architecture).state_dict()))
+def _expected(architecture: str) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for place in places(architecture):
+        body, shortcut = layers(architecture, place)
+        for layer in filter(None, (*body, shortcut)):
+            shapes[f"{layer.name}.weight"] = layer.shape
+            for part in ("weight", "bias", "running_mean", "running_var"):
+                shapes[f"{layer.norm}.{part}"] = layer.shape[:1]
+    return shapes
 
 
 def _random(architecture: str) -> Tensors:

@@ -1,0 +1,115 @@
+"""What a checkpoint's config.json says. Tensors of the right shapes may belong to another net."""
+
+from pathlib import Path
+from typing import Any
+
+from pipeline.encoders.pretrained.families import FAMILIES
+from pipeline.encoders.pretrained.source import HUB_NAME, WEIGHTS, Config, Source, read_json
+from pipeline.encoders.resnet.layout import DEPTHS, default_source
+from pipeline.encoders.spec import IMAGENET_MEAN, IMAGENET_SPREAD, Colour
+from pipeline.errors import PipelineError
+
+FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
+# What timm's models may be built with, and still compute the same before their classifier.
+HARMLESS = {"num_classes", "global_pool", "drop_rate", "drop_path_rate", "drop_block_rate"}
+HARMLESS |= {"zero_init_last", "in_chans", "features_only", "out_indices"}
+
+
+def is_hub_name(source: str) -> bool:
+    named = "/" in source and HUB_NAME.fullmatch(source) and not source.endswith(FILE_SUFFIXES)
+    return bool(named) and not Path(source).expanduser().exists()
+
+
+def backbone_of(source: str) -> str | None:
+    """The --backbone that a checkpoint is for, if it says."""
+    config = _read(source, "config.json")
+    return FAMILIES.get(str(config.get("model_type"))) or _architecture(config)
+
+
+def check_network(architecture: str, source: str, stage: int) -> None:
+    """Refuse a checkpoint that computes something else before the end of `stage`."""
+    config = _read(source, "config.json")
+    named, inner = backbone_of(source), _part(config, "backbone_config")
+    if named != architecture and named in (*DEPTHS, *FAMILIES.values()):
+        raise PipelineError(
+            f"The weights '{source}' do not fit {architecture}. Add --backbone {named}."
+        )
+    changes = _part(config, "model_args") | _part(config, "backbone_kwargs")
+    stride = changes.pop("output_stride", None) or inner.get("output_stride")
+    stride = stride or (16 if config.get("dilation") else 32)
+    other = named if named not in (None, architecture) else None
+    if unusual := sorted(changes.keys() - HARMLESS):
+        other = f"{architecture} with its own {', '.join(unusual)}"
+    if other:
+        raise PipelineError(
+            f"By its config.json, '{source}' is {other}, which would be computed wrongly as "
+            f"torchvision's {architecture}. Use other --weights, such as "
+            f"{default_source(architecture)}."
+        )
+    if stride != 32 and stage > (last := 3 if stride == 16 else 2):
+        raise PipelineError(
+            f"By its config.json, '{source}' has dilated convolutions after stage {last}, which "
+            f"are not supported. Use `pipeline extract` with --stage {last}, or other --weights."
+        )
+
+
+def statistics(source: str) -> tuple[Colour, Colour]:
+    """The mean and spread that the network was trained with."""
+    config = _read(source, "config.json")
+    if "model_type" in config and "pretrained_cfg" not in config:  # transformers' layout
+        found = _read(source, "preprocessor_config.json")
+        mean, spread = found.get("image_mean"), found.get("image_std")
+        if found.get("do_normalize") is False:
+            mean, spread = (0, 0, 0), (1, 1, 1)
+    else:
+        found = _part(config, "pretrained_cfg") or config
+        mean, spread = found.get("mean"), found.get("std")
+    mean, spread = (
+        _colour(source, mean or IMAGENET_MEAN),
+        _colour(source, spread or IMAGENET_SPREAD),
+    )
+    if min(spread) <= 0:
+        raise _unusable(source, spread)
+    return mean, spread
+
+
+def _architecture(config: Config) -> str | None:
+    """As timm names it, also inside one of transformers' detectors."""
+    inner = _part(config, "backbone_config")
+    names = (config.get("architecture"), config.get("backbone"), inner.get("backbone"))
+    name = next((name for name in (*names, inner.get("architecture")) if isinstance(name, str)), "")
+    name = name.partition(".")[0].rpartition("/")[2]
+    for maker in ("tv_", "ssl_", "swsl_", "ig_"):  # timm's older names for torchvision's networks
+        name = name.removeprefix(maker)
+    return name or None
+
+
+def _read(source: str, name: str) -> Config:
+    """Empty where the weights come with no such file."""
+    if source == "random" or source in map(default_source, DEPTHS):
+        return {"architecture": Path(source).stem} if source != "random" else {}
+    path = Path(source).expanduser()
+    if path.name == WEIGHTS and path.is_file():
+        source = str(path.parent)
+    elif not (path.is_dir() or is_hub_name(source)):
+        return {}
+    return read_json(found) if (found := Source(source).find(name)) else {}
+
+
+def _part(config: Config, key: str) -> Config:
+    return dict(part) if isinstance(part := config.get(key), dict) else {}
+
+
+def _colour(source: str, values: Any) -> Colour:
+    try:
+        red, green, blue = map(float, values)
+    except (TypeError, ValueError):
+        raise _unusable(source, values) from None
+    return red, green, blue
+
+
+def _unusable(source: str, values: Any) -> PipelineError:
+    return PipelineError(
+        f"'{source}' gives {values} as a mean or spread of red, green and blue. Mend its "
+        "configuration, or use other --weights."
+    )

@@ -1,0 +1,71 @@
+"""Many pictures through an encoder, at the machine's full rate and in bounded memory."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from pipeline.encoders.decoding import Decoded, Job, decode_ahead, decode_batch, loaded
+from pipeline.encoders.encoder import Encoder
+from pipeline.encoders.sources import Reader
+from pipeline.system.threads import map_ahead
+
+# Images of 224 px in one batch. A CPU is fastest while a batch's maps stay in its cache.
+CPU_BATCH, GPU_BATCH, LARGEST_BATCH = 4, 64, 64
+
+Features = TypeVar("Features")
+
+
+class Encoded(NamedTuple, Generic[Features]):
+    jobs: list[Job]  # those that gave pixels, in order
+    features: Features | None  # None when none did
+    reasons: dict[str, str]  # by name, for the others
+
+
+def encode_all(
+    jobs: Sequence[Job], encoder: Encoder, finish: Callable[[Tensor], Features]
+) -> Generator[Encoded[Features], None, None]:
+    """A batch at a time, in order. `finish` is given its (I, K, C) on the thread that made them."""
+    cores, batches = torch.get_num_threads(), in_batches(jobs, encoder, Reader())
+    decode = partial(decode_batch, spec=encoder.spec)
+    try:
+        if encoder.device.type == "cpu":
+            # A batch to each core: decoding overlaps the network, and no core waits for another
+            # at the end of each layer. A few pictures share the cores out instead.
+            count = -(-len(jobs) // _batch_size(encoder))
+            each = partial(encode_batch, encoder=encoder, finish=finish)
+            threads = max(1, cores // max(1, count))
+            yield from map_ahead(
+                lambda b: each(decode(b), threads=threads), batches, cores, 2 * cores
+            )
+            return
+        # The cores only decode. cuDNN would plan every layer again for each thread that called it.
+        with closing(decode_ahead(decode, batches, len(jobs), cores)) as decoded:
+            yield from (encode_batch(batch, encoder, finish) for batch in decoded)
+    finally:
+        torch.set_num_threads(cores)
+
+
+def in_batches(jobs: Sequence[Job], encoder: Encoder, reader: Reader) -> Iterator[list[Job]]:
+    size = _batch_size(encoder)
+    for start in range(0, len(jobs), size):
+        yield [loaded(job, reader) for job in jobs[start : start + size]]
+
+
+def encode_batch(
+    batch: Decoded, encoder: Encoder, finish: Callable[[Tensor], Features], threads: int = 1
+) -> Encoded[Features]:
+    if batch.pixels is None:
+        return Encoded([], None, batch.reasons)
+    torch.set_num_threads(threads)
+    return Encoded(batch.jobs, finish(encoder(batch.pixels)), batch.reasons)
+
+
+def _batch_size(encoder: Encoder) -> int:
+    size = CPU_BATCH if encoder.device.type == "cpu" else GPU_BATCH
+    size = max(1, min(LARGEST_BATCH, int(size * (224 / encoder.spec.size) ** 2)))
+    # A power of two divides a full shard, so workers make the same batches as one process does.
+    return 1 << (size.bit_length() - 1)

@@ -1,0 +1,109 @@
+"""`extract`, for the command and for Python."""
+
+import os
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pipeline.encoders.encoder import auto_precision
+from pipeline.encoders.listing import Listing, find_images
+from pipeline.encoders.pretrained.families import FAMILIES
+from pipeline.encoders.resnet.layout import DEPTHS
+from pipeline.encoders.resnet.published import backbone_of
+from pipeline.errors import PipelineError
+from pipeline.extraction import plan
+from pipeline.extraction.request import Request, checked
+from pipeline.extraction.scan import report_failures
+from pipeline.extraction.update import extract_folder
+from pipeline.runs.folder import Run
+from pipeline.store.folder import Folder, open_folder
+from pipeline.system.devices import choose_device
+from pipeline.system.files import printable
+
+PathLike = str | os.PathLike[str]
+
+
+def extract(
+    images: PathLike,
+    features: PathLike = "features.zarr",
+    backbone: str | None = None,
+    weights: PathLike | None = None,
+    *,
+    stage: int | None = None,
+    size: int | None = None,
+    precision: str | None = None,
+    decode: str | None = None,
+    range: str | tuple[float, float] | None = None,
+    storage: str | None = None,
+    preset: str | None = None,
+    attention: PathLike | None = None,
+    like: PathLike | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    device: str = "auto",
+    only: Callable[[list[str]], Iterable[str]] | None = None,
+) -> dict[str, Any]:
+    """Cache the features of the pictures that are new, and return what `--json` prints.
+
+    A picture that cannot be used is listed under `failed`, and stops nothing. `only` is given the
+    pictures' paths from `images`, and returns those to extract.
+    """
+    options = {"backbone": backbone, "weights": weights and os.fspath(weights), "stage": stage}
+    given = checked(
+        options
+        | {"size": size, "precision": precision, "decode": decode}
+        | {"range": range, "storage": storage}
+    )
+    if checked({"workers": workers}) and scheduler:
+        raise PipelineError("Give --workers or --scheduler, not both.")
+    found, store, cluster = find_images(Path(images).expanduser()), open_folder(features), None
+    if only is not None:
+        wanted = set(only(list(found.files)))
+        found = found._replace(files={n: s for n, s in found.files.items() if n in wanted})
+    where = choose_device("cpu" if scheduler else device)
+    if workers or scheduler:
+        from pipeline.extraction.cluster import Cluster
+
+        cluster = Cluster(workers, scheduler, device)
+    auto = cluster.precision if cluster and scheduler else partial(auto_precision, where)
+    if like is not None:
+        _refuse(given | {"preset": preset, "attention": attention}, "--like takes all from the run")
+        chosen = plan.plan_like(Run(Path(like)), store)
+    elif attention is not None:
+        tuned = plan.plan_tuned_store(given, preset, Run(Path(attention)), found, store, auto)
+        chosen = plan.Plan(*tuned, {})
+    else:
+        chosen = _plan(given, preset, found, store, auto)
+    outcome = extract_folder(
+        found, store, chosen.layout, chosen.weights, where, cluster, chosen.text
+    )
+    report_failures(outcome.failed)
+    return {
+        "extracted": outcome.extracted,
+        "skipped": outcome.skipped,
+        "failed": [failure._asdict() for failure in outcome.failed],
+        "features": printable(os.fspath(features)),
+        "seconds": outcome.seconds,
+        "range": outcome.range and list(outcome.range),
+    }
+
+
+def _plan(
+    given: dict[str, Any], preset: str | None, found: Listing, store: Folder, auto: plan.Auto
+) -> plan.Plan:
+    backbone = given.get("backbone")
+    if backbone is None and "weights" in given:
+        made = plan.made_with(store)
+        known = made and made.weights_source == printable(given["weights"])
+        backbone = made.backbone if made and known else backbone_of(given["weights"])
+    if backbone in FAMILIES.values():
+        _refuse({"stage": given.get("stage"), "preset": preset}, f"{backbone} is no ResNet")
+        return plan.plan_pretrained(backbone, given, store, auto)
+    request = Request.of(given | {"backbone": backbone if backbone in DEPTHS else None}, preset)
+    return plan.Plan(*plan.plan_store(request, found, store, auto), {})
+
+
+def _refuse(options: dict[str, Any], reason: str) -> None:
+    if names := [f"--{name}" for name, value in options.items() if value is not None]:
+        raise PipelineError(f"{reason}, so {' and '.join(names)} would be ignored. Leave it out.")
