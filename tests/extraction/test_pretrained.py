@@ -33,7 +33,7 @@ def test_the_rows_are_transformers_own(family):
     x = torch.tensor((pixels / 255 - spec.mean) / spec.spread).float().permute(2, 0, 1)[None]
     with torch.no_grad():
         expected = getattr(model, "vision_model", model)(x).last_hidden_state.roll(-spec.extra, 1)
-    assert relative_error(store.read(["1.png"]), expected) < 0.01
+    assert relative_error(store.read_coded(store.keys(["1.png"]))[0].decode(), expected) < 0.01
     assert ok("verify")["ok"]
 
 
