@@ -1,185 +1,109 @@
-"""The rows of a CSV, TSV, JSON, JSON Lines or Parquet file, before their meaning is known."""
+"""What one cell says. Each function raises ValueError for a cell that it cannot read."""
 
+import ast
 import csv
-import io
+import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-import pyarrow as pa
+from pipeline.questions.matching import CONTENT
+from pipeline.questions.sources import decode_json
 
-from pipeline.errors import PipelineError, examples
-from pipeline.questions.sources import decode_text, read_bytes, read_json
-
-# For each column of ours, the headers that can fill it. The earliest present is taken.
-HEADERS = {
-    "image": "image imagepath filepath filename imagefile imagename imageid img imgname imgid",
-    "question": "question questiontext questions",
-    "answers": "answers answer",
-    "id": "questionid qid id",
-    "answer_type": "answertype",
-    "question_type": "questiontype",
-    "split": "split",
-}
-NUMBERED_ANSWER = re.compile(r"answer[0-9]+")
-SEPARATORS = ",;\t|"
-MAX_TITLE_ROWS = 50
-HEAD_BYTES = 1 << 16
-
-Row = tuple[int, dict[str, Any]]  # its number in the file, and its cells by plain header
+QUOTED = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
+QUOTED_LIST = re.compile(rf"\[\s*+(?:{QUOTED}\s*+,?\s*+)*+\]")
+ANSWER_KEYS = ("answer", "answers", "text", "choices")  # VQA's, and Label Studio's
+ANSWER_OBJECT = re.compile(rf"""\[?\s*\{{(?s:.*?)["'](?:{"|".join(ANSWER_KEYS)})["']\s*:""")
 
 
-def extension(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+@dataclass(frozen=True)
+class Embedded:
+    """In place of a picture's bytes."""
+
+    key: str
+    path: str | None
 
 
-def plain(header: object) -> str:
-    return re.sub(r"[\W_]+", "", str(header).lower())
+def as_text(cell: Any) -> str:
+    """A cell is text, whatever type its file gave it: the number 2 is "2"."""
+    if isinstance(cell, str):
+        return cell
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if isinstance(cell, list | dict | bytes | Embedded):
+        raise ValueError(f"expected text, and found {shown(cell)}")
+    return str(cell)
 
 
-def choose(headers: Iterable[str], column: str) -> str | None:
-    present = set(headers)
-    return next((name for name in HEADERS[column].split() if name in present), None)
+def shown(value: object) -> str:
+    try:
+        return str(value)[:80]
+    except RecursionError:
+        return "deeply nested lists or objects"
 
 
-def is_header(cells: Iterable[object]) -> bool:
-    headers = [plain(cell) for cell in cells]
-    return bool(choose(headers, "image") and choose(headers, "question"))
+def text_of(cell: Any) -> str:
+    return (cell if type(cell) is str else as_text(cell)).strip()
 
 
-def is_used(header: str) -> bool:
-    known = any(header in names.split() for names in HEADERS.values())
-    return known or bool(NUMBERED_ANSWER.fullmatch(header))
+def label_of(cell: Any) -> str:
+    """An id, group or type. An id that passed through a column of floats, 42.0, is 42."""
+    text = ", ".join(map(text_of, cell)) if type(cell) is list else text_of(cell)
+    return text[:-2] if text.endswith(".0") and text[:-2].isdecimal() else text
 
 
-def no_header(path: Path, found: Sequence[object]) -> PipelineError:
-    return PipelineError(
-        f"{path} needs a column for the image (image, image_id, image_name or file_name) and one "
-        f"named question. It starts with: {examples([str(c)[:40] for c in found], 8) or 'nothing'}."
-    )
+def image_of(cell: Any) -> str:
+    if isinstance(cell, list):
+        if len(cell) > 1:
+            raise ValueError(f"the question has {len(cell)} pictures, and a model takes one")
+        cell = cell[0] if cell else None
+    if isinstance(cell, Embedded):
+        return CONTENT + cell.key
+    return label_of(cell.get("path", cell) if isinstance(cell, dict) else cell)
 
 
-def looks_like_table(path: Path) -> bool:
-    """Whether the file's start shows our columns. Reads little, so any file may be asked."""
-    if extension(path) == ".parquet":
-        import pyarrow.parquet as pq
+def answers_of(cell: Any, plural: bool = False) -> list[str]:
+    """One answer, a real list or object, or one as JSON, Python or NumPy print it into a cell."""
+    if type(cell) is str:
+        text = cell.strip()
+        if text[:1] not in "[{" or (cell := _printed(text, plural)) is text:
+            return [text] if text else []
+    answers = []
+    for item in cell if isinstance(cell, list) else [cell]:
+        if isinstance(item, dict):
+            item = next((item[key] for key in ANSWER_KEYS if key in item), item)
+        answers += map(text_of, item) if isinstance(item, list) else [text_of(item)]
+    return [answer for answer in answers if answer]
 
+
+def parse_choices(cell: Any) -> list[str]:
+    """A real list, a printed list, or text with commas; a choice that has a comma is quoted."""
+    if isinstance(cell, dict) and not cell.keys() & set(ANSWER_KEYS):  # {"A": "red", "B": "blue"}
+        cell = list(cell.values())
+    if isinstance(cell, str) and not cell.lstrip().startswith("["):
         try:
-            return is_header(pq.read_schema(path).names)
-        except (OSError, pa.ArrowException):
-            return False
-    head = read_bytes(path, HEAD_BYTES).decode(errors="replace").replace("\0", "")
-    if extension(path) in (".json", ".jsonl", ".ndjson"):
-        return is_header(re.findall(r'"([^"\n]{1,30})"\s*:', head))
-    return _find_header(head) is not None
+            cell = next(csv.reader([" ".join(cell.splitlines())], skipinitialspace=True), [])
+        except csv.Error as error:
+            raise ValueError(f"cannot read the choices: {error}") from None
+    return answers_of(cell, plural=True)
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    match extension(path):
-        case ".parquet":
-            return _objects(path, enumerate(_parquet(path), 1))
-        case ".json":
-            return _objects(path, enumerate(read_json(path, list), 1))
-        case ".jsonl" | ".ndjson":
-            return _objects(path, _json_lines(path))
-    return _delimited(path)
+def _printed(text: str, plural: bool) -> Any:
+    """The list or object that the text spells; else the text itself."""
+    if QUOTED_LIST.fullmatch(text):
+        return [_literal(item) if "\\" in item else item[1:-1] for item in re.findall(QUOTED, text)]
+    if ANSWER_OBJECT.match(text) or (plural and text[0] + text[-1] == "[]"):
+        return _literal(text)
+    return text
 
 
-def _used(path: Path, headers: Sequence[object]) -> dict[str, int]:
-    """The position of each header that we use."""
-    positions: dict[str, int] = {}
-    for position, header in enumerate(headers):
-        if is_used(name := plain(header)) and positions.setdefault(name, position) != position:
-            raise PipelineError(f"{path} has two columns named '{header}'. Remove or rename one.")
-    return positions
-
-
-def _objects(path: Path, records: Iterable[tuple[int, Any]]) -> Iterator[Row]:
-    layouts: dict[tuple[str, ...], dict[str, int]] = {}
-    for number, record in records:
-        if not isinstance(record, dict):
-            raise PipelineError(f"{path}, row {number}: expected an object with named fields.")
-        keys, values = tuple(record), list(record.values())
-        if all(value in (None, "") for value in values):
-            continue
-        if keys not in layouts:
-            if not layouts and not is_header(keys):
-                raise no_header(path, keys)
-            layouts[keys] = _used(path, keys)
-        yield number, {name: values[position] for name, position in layouts[keys].items()}
-
-
-def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:
-    decoder = msgspec.json.Decoder(float_hook=str)
-    lines = io.StringIO(decode_text(read_bytes(path), path), newline=None)
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                yield number, decoder.decode(line)
-            except msgspec.DecodeError as error:
-                raise PipelineError(f"{path}, row {number}: {error}.") from None
-
-
-def _parquet(path: Path) -> Iterator[dict[str, Any]]:
-    import pyarrow.parquet as pq
-
+def _literal(text: str) -> Any:
     try:
-        file = pq.ParquetFile(path)
-        fields = file.schema_arrow
-        if not is_header(fields.names):
-            raise no_header(path, fields.names)
-        # An embedded picture is a struct of bytes and path; only the path is wanted.
-        names = [
-            f"{field.name}.path" if pa.types.is_struct(field.type) else field.name
-            for field in (fields[position] for position in _used(path, fields.names).values())
-        ]
-        for batch in file.iter_batches(columns=names):
-            # Whole numbers that pandas made floats, to hold a gap, come back as "2" from Arrow.
-            cells = [c.cast(pa.string()) if pa.types.is_floating(c.type) else c for c in batch]
-            yield from pa.table(cells, batch.schema.names).to_pylist()
-    except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
-        raise PipelineError(f"Cannot read {path} as Parquet: {error}") from None
-
-
-def _reader(text: str, separator: str, strict: bool) -> Iterator[list[str]]:
-    lines = io.StringIO(text, newline="")
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-
-
-def _find_header(text: str) -> tuple[str, int] | None:
-    """The separator, and how many lines stand above the header."""
-    for above, line in enumerate(islice(io.StringIO(text, newline=""), MAX_TITLE_ROWS + 1)):
-        for separator in SEPARATORS:
-            if is_header(next(_reader(line, separator, strict=False), [])):
-                return separator, above
-    return None
-
-
-def _delimited(path: Path) -> Iterator[Row]:
-    text = decode_text(read_bytes(path), path)
-    if (found := _find_header(text[:HEAD_BYTES])) is None:
-        raise no_header(path, text[:200].strip().splitlines()[:1])
-    separator, above = found
-    title = "".join(islice(io.StringIO(text[:HEAD_BYTES], newline=""), above))
-    rows = _reader(text[len(title) :], separator, strict=True)
-    number = above
-    try:
-        header = next(rows)
-        number, used = number + 1, _used(path, header)
-        width = max(position for position, cell in enumerate(header) if cell.strip()) + 1
-        for number, cells in enumerate(rows, above + 2):
-            if not "".join(cells).strip() or cells == header:
-                continue
-            if "".join(cells[width:]).strip():
-                raise PipelineError(
-                    f"{path}, row {number}: {len(cells)} cells under a header of {width}. "
-                    f"Put double quotes around a cell that contains {separator!r}."
-                )
-            yield number, {name: cells[at] for name, at in used.items() if at < len(cells)}
-    except csv.Error as error:
-        raise PipelineError(
-            f"{path}, row {number + 1}: {error}. Close each quoted cell; double any quote in it."
-        ) from None
+        return decode_json(text.encode())
+    except ValueError:
+        try:
+            return ast.literal_eval(text)
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            raise ValueError(f'cannot read the list {text[:60]}; write it as ["a", "b"]') from None

@@ -1,110 +1,214 @@
-"""A data set: the files of its splits, and a validation split made where it has none."""
+"""A data set: its files, and the splits that they give. Nothing is held out here."""
 
-import hashlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from pipeline.errors import PipelineError
-from pipeline.questions.official import read_gqa, read_vqa
+from pipeline.errors import PipelineError, examples
+from pipeline.questions.fields import Columns, Fields, find_fields
+from pipeline.questions.official import is_ok_vqa, read_gqa, read_vqa
 from pipeline.questions.plain import read_plain
-from pipeline.questions.table import Split, distinct
+from pipeline.questions.splits import SPELLINGS, UNSPLIT, split_name
+from pipeline.questions.table import Split, distinct, make_table
 from pipeline.system.console import say
 
-UNSPLIT = ""
-VALIDATION_SHARE = 0.1
-SPLIT_SEED = 0  # not the run's seed: runs with different seeds must be scored on the same images
-SPELLINGS = {
-    "training": "train",
-    "valid": "val",
-    "validation": "val",
-    "dev": "val",
-    "testing": "test",
-    "testdev": "test-dev",
-}
+__all__ = ["UNSPLIT", "DataSet", "Source", "split_name", "submission_note"]
 
-
-def split_name(text: str) -> str:
-    """`Validation`, `val2014` and `val` are one split."""
-    name = re.sub(r"(?<=[a-z])20\d\d$", "", text.strip().lower().replace("_", "-"))
-    return SPELLINGS.get(name, name)
+SHARD = re.compile(
+    r"[-_.]\d+[-_]of[-_](\d+)(?:-[0-9a-f]+)?$|[-_.](?:part|shard)[-_]?\d+$|-0\d{3,}$"
+)
+USUAL_ORDER = ("train", "val", "test")
 
 
 @dataclass(frozen=True)
 class Source:
-    kind: str
-    path: Path
-    annotations: Path | None = None
+    """One file of questions."""
 
-    def read(self) -> pa.Table:
-        if self.kind == "vqa":
-            return read_vqa(self.path, self.annotations)
-        if self.kind == "gqa":
-            return read_gqa(self.path)
-        return read_plain(self.path, id_is_image=self.kind == "vizwiz")
+    path: Path
+    kind: str
+    split: str  # by its name or its folder's; "" if neither says
+    annotations: Path | None = None  # where its answers are, if not beside the questions
+    names: tuple[str, ...] = ()  # of its first records' fields; none for an official file
+    folder: str = ""  # that its pictures' names are relative to
+    forced: bool = False  # whether the user gave its split
 
 
 @dataclass
 class DataSet:
-    sources: dict[str, Source]  # by split
+    sources: list[Source]
+    columns: dict[str, str] = field(default_factory=dict)
+    given: list[tuple[str, Path]] = field(default_factory=list)  # with `columns`, finds it again
+    passed_over: list[str] = field(default_factory=list)
+    named: Source | None = None  # the file that was named on its own
+    _tables: dict[Source, tuple[pa.Table, bool]] = field(default_factory=dict)
     _read: dict[str, Split] = field(default_factory=dict)
 
     @property
     def anchor(self) -> Path:
         """One of the files. Passed as --data, it selects this data set among others."""
-        return (self.sources.get("train") or self.sources[min(self.sources)]).path
+        return min(self.sources, key=lambda source: (source.split != "train", source.split)).path
+
+    @property
+    def splits(self) -> list[str]:
+        return [name for name in USUAL_ORDER if name in self._files] + sorted(
+            self._files.keys() - set(USUAL_ORDER)
+        )
+
+    @cached_property
+    def held_back(self) -> bool:
+        """Whether val is really the test set, as OK-VQA's is, so that no epoch is chosen on it."""
+        official = (s for s in self.sources if (s.kind, s.split) == ("vqa", "val") and not s.forced)
+        return any(is_ok_vqa(source.path, source.annotations) for source in official)
 
     def has(self, name: str) -> bool:
-        name = split_name(name)
-        if name not in self.sources or name == "train":
-            self._divide()
-        return name in self.sources or name in self._read
+        return split_name(name) in self._files
+
+    def choose(self, name: str | None = None) -> Split:
+        """The split to score. By default: the file named on its own, val, or the only one."""
+        if self.splits == [UNSPLIT]:
+            return self.read(UNSPLIT)
+        if name is None and self.named and len(own := self._splits_of(self.named)) == 1:
+            return self.read(own[0])
+        return self.read(name or (self.splits[0] if len(self.splits) == 1 else "val"))
 
     def read(self, name: str) -> Split:
         if not self.has(name):
-            known = ", ".join(sorted({*self.sources, *self._read} - {UNSPLIT}))
             raise PipelineError(
-                f"The data at {self.anchor} has no split '{name}'. It has: {known}. Name one of "
-                "those (--split to score, --set splits=NAME to train), or use another --data."
+                f"The data at {self.anchor} has no split '{name}'. It has: {', '.join(self.splits)}"
+                f". Name one of those (--split to score, --set splits=NAME to train), or give "
+                f"each split's file as --data {name}=PATH."
             )
         name = split_name(name)
         if name not in self._read:
-            self._read[name] = Split(name, self.sources[name].kind, self.sources[name].read())
+            self._read[name] = self._assemble(name, self._files[name])
         return self._read[name]
 
-    def _divide(self) -> None:
-        """Make train and val out of one table, unless the files already give both."""
-        source = self.sources.get(UNSPLIT) or self.sources.get("train")
-        if source is None or "val" in self.sources or "train" in self._read:
-            return
-        table = source.read()
-        parts = {"train": table}
-        labels, label_of = distinct(table["split"])
-        if UNSPLIT in self.sources and any(labels):
-            if not all(labels):
-                raise PipelineError(f"{source.path}: some rows have an empty split. Fill them in.")
-            names = np.array([split_name(label) for label in labels])
-            parts = {str(name): table.filter((names == name)[label_of]) for name in set(names)}
-        if "train" in parts and "val" not in parts:
-            parts |= _hold_out(parts["train"], source.path)
-        self._read |= {name: Split(name, source.kind, part) for name, part in parts.items()}
+    def files(self, name: str) -> list[Source]:
+        return self._files[split_name(name)]
+
+    def fields(self, source: Source) -> Fields:
+        return find_fields(source.names, self._columns_for(source))
+
+    @cached_property
+    def _files(self) -> dict[str, list[Source]]:
+        files: dict[str, list[Source]] = {}
+        for source in self.sources:
+            for name in self._splits_of(source):
+                files.setdefault(name, []).append(source)
+        for name, sources in files.items():
+            sources = files[name] = [s for s in sources if s.forced] or sources
+            if len({source.split for source in sources}) > 1:
+                raise PipelineError(
+                    f"The files' names and their split columns disagree: "
+                    f"{examples([s.path for s in sources])} all hold rows of '{name}'. To go by "
+                    "the names, add --columns split= (with nothing after it); or remove one file."
+                )
+        return files
+
+    def _splits_of(self, source: Source) -> list[str]:
+        return sorted(set(self._labels(source)[0]))
+
+    def _labels(self, source: Source) -> tuple[list[str], np.ndarray | None]:
+        """The splits of the file's rows, and if its column decides, each row's among them."""
+        fallback = source.split or (
+            UNSPLIT if len({s.split for s in self.sources}) == 1 else "train"
+        )
+        if "split" not in self.fields(source):
+            return [fallback], None
+        cells, cell_of = distinct(self._table(source)[0]["split"])
+        labels = [split_name(cell) or source.split for cell in cells]
+        if source.forced:
+            return [source.split], None
+        known = any(split_name(cell) in SPELLINGS.values() for cell in cells)
+        # val.csv may have been cut from a table whose column says train throughout.
+        cut = len(set(labels)) == 1 and any(s.split != source.split for s in self.sources)
+        if not any(cells) or (source.split and (cut or not (known or "split" in self.columns))):
+            return [fallback], None
+        if not all(labels):
+            raise PipelineError(f"{source.path}: some rows have an empty split. Fill them in.")
+        return labels, cell_of
+
+    def _rows(self, source: Source, name: str) -> pa.Table:
+        table = self._table(source)[0]
+        labels, label_of = self._labels(source)
+        if source.forced:  # train=all.csv means its training rows, if it tells them from others
+            cells, label_of = distinct(table["split"])
+            labels = [split_name(cell) for cell in cells]
+        if label_of is None or name not in labels:
+            return table
+        return table.filter((np.array(labels) == name)[label_of])
+
+    def _assemble(self, name: str, sources: Sequence[Source]) -> Split:
+        _check_shards(name, sources)
+        parts = [self._rows(source, name) for source in sources]
+        table, numbered = pa.concat_tables(parts), any(self._table(s)[1] for s in sources)
+        if len(parts) > 1 and numbered:
+            table = table.set_column(0, "id", pa.array(np.arange(1, len(table) + 1)).cast("string"))
+        if pc.count_distinct(table["id"]).as_py() < len(table):
+            ends = np.cumsum([len(part) for part in parts])
+            columns = {column: table[column] for column in ("id", "image", "question")}
+            make_table(columns, lambda at: str(sources[ends.searchsorted(at, "right")].path))
+        answered = pc.list_value_length(table["answers"]).to_numpy() > 0
+        if answered.all() or not answered.any():
+            return Split(name, sources[0].kind, table, numbered)
+        blank = table.filter(~answered)
+        shown = [f"'{row['question']}' ({row['image']})" for row in blank[:3].to_pylist()]
+        say(
+            f"{examples([s.path for s in sources], 2)}: left out {len(blank):,} of {len(table):,} "
+            f"questions of '{name}' that have no answer, such as {', '.join(shown)}."
+        )
+        return Split(name, sources[0].kind, table.filter(answered), numbered, blank)
+
+    def _table(self, source: Source) -> tuple[pa.Table, bool]:
+        if source not in self._tables:
+            if source.kind == "vqa" and not source.names:
+                self._tables[source] = read_vqa(source.path, source.annotations), False
+            elif source.kind == "gqa" and not source.names:
+                self._tables[source] = read_gqa(source.path), False
+            else:
+                columns = self._columns_for(source)
+                self._tables[source] = read_plain(
+                    source.path, source.annotations, columns, source.folder
+                )
+        return self._tables[source]
+
+    def _columns_for(self, source: Source) -> Columns:
+        if source.kind == "vizwiz":
+            return {"id": "image", "image": "image", **self.columns}
+        # A test file lacks `answer`, and its answer1, answer2, ... are choices if train's are.
+        own = find_fields(source.names, self.columns).get("answer", ())
+        for other in self.sources if len(own) > 1 else []:
+            alike = find_fields(other.names, self.columns).get("numbered") == own
+            if alike and any(self._table(other)[0]["choices"][:50].to_pylist()):
+                return {**self.columns, "answer": "", "choices": "+".join(own)}
+        return self.columns
 
 
-def _hold_out(table: pa.Table, path: Path) -> dict[str, pa.Table]:
-    """Split by image, in a way that the order of the rows does not change."""
-    names, name_of = distinct(table["image"])
-    # `a.jpg` and `A` may be one picture, and must fall on one side.
-    images = [re.sub(r"\.[a-z]{3,4}$", "", name.lower().replace("\\", "/")) for name in names]
-    order = sorted(set(images), key=lambda i: hashlib.sha256(f"{SPLIT_SEED}:{i}".encode()).digest())
-    if len(order) < 2:
-        return {}
-    held = set(order[: max(1, round(VALIDATION_SHARE * len(order)))])
-    in_val = np.array([image in held for image in images])[name_of]
-    say(
-        f"{path} has no val split, so it is split by image (seed {SPLIT_SEED}): {len(held):,} of "
-        f"{len(order):,} images, with {int(in_val.sum()):,} questions, are held out as val."
-    )
-    return {"train": table.filter(~in_val), "val": table.filter(in_val)}
+def _check_shards(name: str, sources: Sequence[Source]) -> None:
+    shard = SHARD.search(sources[0].path.name.removesuffix(".gz").rpartition(".")[0])
+    if shard and shard[1] and not sources[0].forced and len(sources) != int(shard[1]):
+        raise PipelineError(
+            f"'{name}' has {int(shard[1]):,} shards, and {len(sources):,} are beside "
+            f"{sources[0].path}. Restore the set; or to use what is there, give --data {name}=FILE."
+        )
+
+
+def submission_note(data: DataSet, split: Split) -> str | None:
+    """What to know before sending a split's results to its data set's server."""
+    if split.kind == "vqa" and split.name == "test-dev":
+        return (
+            "The evaluation server rejects a file that answers only test-dev. To submit, use "
+            "--split test: that file is the one for the test-dev phase too."
+        )
+    if split.kind == "gqa" and not split.answered and split.name != "submission":
+        where = (
+            "" if data.has("submission") else " Put submission_all_questions.json with the rest."
+        )
+        return f"GQA's server takes only the answers to --split submission.{where}"
+    return None

@@ -1,118 +1,206 @@
-"""Finding the question files of one data set in a folder."""
+"""Finding the question files of one data set."""
 
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from pipeline.errors import PipelineError
-from pipeline.questions.cells import HEAD_BYTES, extension, looks_like_table
-from pipeline.questions.dataset import UNSPLIT, DataSet, Source, split_name
-from pipeline.questions.sources import read_bytes
+from pipeline.errors import PipelineError, examples
+from pipeline.questions.candidates import Candidate, examine_all, listing, named_source, scan
+from pipeline.questions.dataset import DataSet, Source
+from pipeline.questions.families import best_family, families_of, settle
+from pipeline.questions.fields import Columns, find_fields, found_fields, parse_columns
+from pipeline.questions.splits import split_in, split_name
+from pipeline.system.console import say
 
-EXTENSIONS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
-SPLIT = re.compile(
-    r"(?<![a-z])(test[-_]?dev|train(?:ing)?|val(?:id|idation)?|test(?:ing)?|dev)(?:20\d\d)?(?![a-z])"
-)
+StrPath = str | os.PathLike[str]
+Data = StrPath | Sequence[StrPath] | Sequence[tuple[str, Path]] | Mapping[str, Any] | None
+SUBFOLDERS = ("data", "questions", "annotations")
+MAX_SUBFOLDERS = 100
+ASSIGNMENT = re.compile(r"([\w-]+)=(.+)", re.DOTALL)
 
 
-def find_data(data: Path | None, also: Iterable[Path] = ()) -> DataSet:
-    """`data` is a folder, or any file of the data set. Without it, the usual places are tried."""
-    if data is not None and not data.exists():
-        raise PipelineError(f"{data} does not exist. Give --data the folder of your questions.")
-    if data is not None and data.is_file():
-        return _around(data)
-    folders = [Path("vqa"), Path(), *also] if data is None else [data, data / "vqa"]
-    folders = list({f.resolve(): f for f in reversed(folders) if f.is_dir()}.values())[::-1]
-    found = [found for folder in folders for found in _data_sets(folder)]
-    if not found:
-        raise PipelineError(
-            f"No question files in {', '.join(f'{folder}/' for folder in folders)}. Expected the "
-            "JSON files of VQA, VizWiz or GQA, or train.csv and val.csv (also .tsv, .jsonl, "
-            ".parquet) with image, question and answer columns. Name their folder with --data."
+def find_data(
+    data: Data = None, also: Iterable[Path] = (), columns: str | Mapping[str, object] | None = None
+) -> DataSet:
+    """`data` is a folder, any file of the data set, or SPLIT=PATH for each split.
+
+    Without it, the usual places are tried, and then the folders in `also`. Pairs, as in
+    `DataSet.given`, are a record of an earlier choice: no file in them is named on its own.
+    """
+    mapping, given = parse_columns(columns), _pairs(data)
+    for _, path in given:
+        if not path.exists():
+            raise PipelineError(f"{path} does not exist. Give --data the folder of your questions.")
+    bare = [path for split, path in given if not split]
+    forced = [s for split, path in given if split for s in _forced(split, path, mapping)]
+    if len(bare) == 1 and bare[0].is_file():
+        found = _around(bare[0], mapping)
+    elif len(bare) == 1 or not given:
+        found = _search(bare[0] if bare else None, also, mapping)
+    else:
+        found = DataSet(
+            [source for path in bare for source in _sources(path, mapping)], given=given
         )
-    if len(found) > 1:
-        listed = "".join(f"\n  {_names(sources)}" for sources in found)
-        raise PipelineError(
-            f"Found {len(found)} data sets:{listed}\nChoose one by giving --data one of its files."
+    if forced or len(bare) > 1:
+        replaced = {source.split for source in forced}
+        files = {source.path.resolve() for source in forced}
+        kept = [
+            s for s in found.sources if s.split not in replaced and s.path.resolve() not in files
+        ]
+        used = {source.path.name for source in forced}
+        passed = [name for name in found.passed_over if Path(name).name not in used]
+        only = forced[0] if len(given) == 1 else None
+        found = DataSet(kept + forced, given=given, passed_over=passed, named=only)
+    recorded = isinstance(data, list | tuple) and any(
+        isinstance(item, list | tuple) for item in data
+    )
+    found = replace(found, columns=mapping, named=None if recorded else found.named)
+    _check_columns(found)
+    if found.passed_over:
+        say(
+            f"Reading the data set of {found.anchor}, and passing over "
+            f"{examples(found.passed_over, 20)}. To read others, give --data SPLIT=PATH for each."
         )
-    return _checked(found[0])
+    return found
 
 
-def _around(file: Path) -> DataSet:
+def _pairs(data: Any) -> list[tuple[str, Path]]:
+    if isinstance(data, Mapping):
+        return [
+            (split_name(split), Path(path))
+            for split, paths in data.items()
+            for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)
+        ]
+    pairs = []
+    for item in [data] if isinstance(data, str | os.PathLike) else data or ():
+        if isinstance(item, str | os.PathLike):
+            assigned = not Path(item).exists() and ASSIGNMENT.fullmatch(os.fspath(item))
+            # The shell expands no ~ after an equals sign.
+            item = (assigned[1], os.path.expanduser(assigned[2])) if assigned else ("", item)  # noqa: PTH111
+        pairs.append((split_name(item[0]), Path(item[1])))
+    return list(dict.fromkeys(pairs))
+
+
+def _sources(path: Path, columns: Columns) -> list[Source]:
+    """The file; or the files of a folder, if they are one data set or one split's shards."""
+    if not path.is_dir():
+        return [named_source(path, columns)]
+    found = examine_all(listing(path)[0], columns)
+    layouts = {(one.source.split, one.source.names, one.problem) for one in found}
+    if found and layouts == {("", found[0].source.names, None)}:
+        return [one.source for one in found]
+    return _chosen([found], [path], columns).sources
+
+
+def _forced(split: str, path: Path, columns: Columns) -> list[Source]:
+    sources = _sources(path, columns)
+    if len({source.split for source in sources}) > 1:
+        sources = [source for source in sources if source.split == split]
+        if not sources:
+            raise PipelineError(f"{path} holds several splits, and no '{split}'. Name the file.")
+    return [replace(source, split=split, forced=True) for source in sources]
+
+
+def _search(data: Path | None, also: Iterable[Path], columns: Columns) -> DataSet:
+    root = data or Path()
+    places = [[root / "vqa", root], [root / name for name in SUBFOLDERS]]
+    if data is None:
+        places.append([path.parent if path.suffix == ".parquet" else path for path in also])
+    places = [[folder for folder in place if folder.is_dir()] for place in places]
+    tiers = [[one for folder in place for one in scan(folder, columns)] for place in places]
+    if data is not None and all(one.problem for tier in tiers for one in tier):
+        inner = listing(data)[1][:MAX_SUBFOLDERS]  # such as a folder for each language
+        tiers.append([one for folder in inner for one in scan(folder, columns)])
+    return _chosen(tiers, [folder for place in places for folder in place], columns)
+
+
+def _chosen(
+    tiers: Sequence[Sequence[Candidate]], folders: Sequence[Path], columns: Columns
+) -> DataSet:
+    """The data set of the first tier that has one."""
+    seen: dict[Path, Candidate] = {}
+    family: list[Candidate] = []
+    for tier in tiers:
+        new = [
+            one
+            for one in tier
+            if seen.setdefault(
+                one.source.path.absolute().parent.resolve() / one.source.path.name, one
+            )
+            is one
+        ]
+        family = family or best_family(new, columns)
+    if family:
+        return _data_set(settle(family), seen.values())
+    broken = sorted(
+        (one for one in seen.values() if one.asks or one.word),
+        key=lambda one: (not one.asks, one.source.split != "train"),
+    )
+    if broken and broken[0].problem:
+        raise broken[0].problem
+    others = "".join(
+        f"\n  {one.source.path}: {found_fields(one.source.names)}"
+        for one in list(seen.values())[:5]
+        if len(one.source.names) > 1
+    )
+    raise PipelineError(
+        f"No question files in {', '.join(dict.fromkeys(f'{folder}/' for folder in folders))}. "
+        "Expected the files of a published data set, or train.csv and val.csv (also JSON, Parquet "
+        "or workbooks) with image, question and answer columns. Name their folder with --data, "
+        f"and other fields with --columns image=FIELD,question=FIELD,answer=FIELD.{others}"
+    )
+
+
+def _around(file: Path, columns: Columns) -> DataSet:
     """The data set that a file belongs to. The file itself wins over a twin in another format."""
-    for sources in _data_sets(file.parent):
-        for name, source in sources:
-            if file.name in (source.path.name, source.annotations and source.annotations.name):
-                kept = [
-                    (other, twin)
-                    for other, twin in sources
-                    if extension(twin.path) == extension(file)
-                    or [n for n, _ in sources].count(other) == 1
-                ]
-                return _checked([(n, s) for n, s in kept if n != name] + [(name, source)])
-    return DataSet({UNSPLIT: Source("table", file)})  # reading it will say what is wrong
+    beside = examine_all(listing(file.parent)[0], columns)
+    scans = [beside]
+    if split_in(file.absolute().parent.name):
+        scans.insert(0, scan(Path(os.path.normpath(file.parent / "..")), columns))
+    for found in scans:
+        for family in families_of(found):
+            own = next((one for one in family if _is(file, one.source)), None)
+            spread = len({one.source.path.parent for one in family}) > 1
+            if own and own.problem is None and (found is beside or spread):
+                data = _data_set(settle(family, own), found)
+                named = next(source for source in data.sources if source.path == own.source.path)
+                return replace(data, named=named, given=[("", file)])
+    source = named_source(file, columns)
+    return replace(_data_set([source], beside), named=source)
 
 
-def _names(sources: Sequence[tuple[str, Source]]) -> str:
-    return ", ".join(str(source.path) for _, source in sources)
+def _is(file: Path, source: Source) -> bool:
+    paths = filter(None, (source.path, source.annotations))
+    return any(path.name == file.name and path.samefile(file) for path in paths)
 
 
-def _checked(sources: Sequence[tuple[str, Source]]) -> DataSet:
-    by_split = dict(sources)
-    if len(by_split) < len(sources):
-        raise PipelineError(
-            f"More than one file could be the same split: {_names(sources)}. "
-            "Remove the spare ones, or give --data the file to use."
-        )
-    return DataSet(by_split)
+def _data_set(sources: list[Source], seen: Iterable[Candidate]) -> DataSet:
+    data = DataSet(sources)
+    used = {source.path for source in sources}
+    passed = [one.source.path for one in seen if one.asks and one.source.path not in used]
+    home = data.anchor.parent
+    data.passed_over = [path.name if path.parent == home else str(path) for path in passed]
+    data.given = [("", data.anchor)]
+    # A lone train/metadata.csv has its split from a folder that naming the file would not show.
+    if len({path.parent for path in used}) == 1 and not all(
+        split_in(s.path.name) or s.kind != "table" for s in sources
+    ):
+        data.given = [
+            (source.split, source.path) for source in sources if source.split
+        ] or data.given
+    return data
 
 
-def _data_sets(folder: Path) -> list[list[tuple[str, Source]]]:
-    """Files are one data set when their names differ only in the split and the extension."""
-    files = [
-        path
-        for path in sorted(folder.iterdir())
-        if extension(path) in EXTENSIONS and path.name[0] not in ".~" and path.is_file()
-    ]
-    by_name = {path.name.lower().removesuffix(".gz"): path for path in files}
-    families: dict[str, list[tuple[str, Source]]] = {}
-    for path in files:
-        name = path.name.lower().removesuffix(".gz")
-        stem = name.removesuffix(extension(path))
-        marks = list(SPLIT.finditer(stem))
-        split, family = UNSPLIT, name
-        if marks:
-            split = split_name(marks[-1][1])
-            family = stem[: marks[-1].start()] + "*" + stem[marks[-1].end() :]
-        try:
-            kind = _kind(path, named_as_split=family == "*")
-        except PipelineError:
-            if marks:
-                raise
-            kind = None  # an unreadable file that does not claim to be a split is not our concern
-        if kind is None or "multiplechoice_" in name:
-            continue
-        annotations = None
-        if kind == "vqa":
-            expected = name.replace("openended_", "").replace("questions", "annotations")
-            annotations = by_name.get(expected) if expected != name else None
-        if kind == "gqa" and "*_all" in family:  # the larger, unbalanced files of the same set
-            split, family = f"{split}-all", family.replace("*_all", "*_balanced")
-        families.setdefault(family, []).append((split, Source(kind, path, annotations)))
-    # A table with no split in its name, such as all.csv, yields to files that have one.
-    found = list(families.values())
-    return [sources for sources in found if sources[0][0] != UNSPLIT] or found
-
-
-def _kind(path: Path, named_as_split: bool) -> str | None:
-    if extension(path) == ".json":
-        name, head = path.name.lower(), read_bytes(path, HEAD_BYTES).lstrip()
-        if "openended_" in name or (head[:1] == b"{" and re.search(rb'"questions"\s*:\s*\[', head)):
-            return "vqa"
-        if re.match(rb'\{\s*"[^"]*"\s*:\s*\{', head) and b'"imageId"' in head:
-            return "gqa"
-        if head[:1] != b"[":
-            return "table" if named_as_split and b'"question"' in head else None
-        if b'"question"' in head and (b'"VizWiz_' in head or b'"answerable"' in head):
-            return "vizwiz"
-    return "table" if named_as_split or looks_like_table(path) else None
+def _check_columns(data: DataSet) -> None:
+    """A test file may lack the answers, but some file must have each field that was named."""
+    filled = {role for source in data.sources for role in find_fields(source.names, data.columns)}
+    joined = any(source.annotations for source in data.sources)
+    for role, name in data.columns.items():
+        if name and role not in filled and not (joined and role != "group"):
+            raise PipelineError(
+                f"--columns gives {role}={name}, and {data.anchor} has no such field. "
+                + found_fields(dict.fromkeys(n for source in data.sources for n in source.names))
+            )

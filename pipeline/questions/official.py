@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.errors import PipelineError, examples
-from pipeline.questions.sources import read_json
+from pipeline.questions.sources import decode_json, read_bytes, read_json
 from pipeline.questions.table import make_table
 
 # Typed decoding skips the keys that we do not use, and gc=False spares millions of small objects
@@ -55,6 +55,8 @@ class _GqaQuestion(msgspec.Struct, gc=False, rename="camel"):
 
 
 DECODED_TOGETHER = 2048
+OK_VQA = re.compile(rb'OK-?VQA|"raw_answer"')
+OK_VQA_BYTES = 1 << 21  # holds its whole file of val questions
 
 
 def _records(path: Path, order: Sequence[int]) -> Callable[[int], str]:
@@ -97,15 +99,11 @@ def _read_annotations(path: Path) -> pa.Table:
     raw, parts = read_json(path, _Annotations).annotations, []
     if not raw:
         raise PipelineError(f"{path} holds no annotations.")
-    decode = msgspec.json.Decoder(_Annotation).decode
     for start in range(0, len(raw), DECODED_TOGETHER):
         notes: list[_Annotation] = []
         try:
-            notes.extend(map(decode, raw[start : start + DECODED_TOGETHER]))
-        except UnicodeDecodeError:
-            problem = "the text is not UTF-8. Save the file as UTF-8"
-            raise PipelineError(f"{path}, record {start + len(notes) + 1}: {problem}.") from None
-        except msgspec.DecodeError as error:
+            notes.extend(decode_json(r, _Annotation) for r in raw[start : start + DECODED_TOGETHER])
+        except ValueError as error:
             raise PipelineError(f"{path}, record {start + len(notes) + 1}: {error}.") from None
         # One list for all, because a list for each keeps the garbage collector busy.
         answers = [str(given.answer) for note in notes for given in note.answers]
@@ -132,3 +130,10 @@ def read_gqa(path: Path) -> pa.Table:
         "question_type": [q.types.detailed for q in questions],
     }
     return make_table(columns, _records(path, range(len(by_id))))
+
+
+def is_ok_vqa(questions_file: Path, annotations_file: Path | None) -> bool:
+    """OK-VQA's files have VQA v1's names. Their description tells, and their answers' fields."""
+    files = filter(None, (questions_file, annotations_file))
+    marked = any(OK_VQA.search(read_bytes(path, OK_VQA_BYTES)) for path in files)
+    return marked or bool(re.search("(?i)ok[-_]?vqa", questions_file.absolute().parent.name))

@@ -1,72 +1,86 @@
-"""Files with one row or record per question: a user's own table, and VizWiz."""
+"""Any file of records as the one table: a user's own, and every published layout but VQA's."""
 
-import ast
-import json
-import re
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from pipeline.errors import PipelineError
-from pipeline.questions.cells import HEADERS, NUMBERED_ANSWER, choose, read_rows
-from pipeline.questions.sources import as_text, whole
+from pipeline.errors import PipelineError, examples
+from pipeline.questions.batches import Reading
+from pipeline.questions.cells import label_of, text_of
+from pipeline.questions.fields import Columns
+from pipeline.questions.sheet import Sheet
 from pipeline.questions.table import make_table
+from pipeline.system.console import say
 
-QUOTED = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
-QUOTED_LIST = re.compile(rf"\[\s*+(?:{QUOTED}\s*+,?\s*+)*+\]")
-
-
-def read_plain(path: Path, id_is_image: bool = False) -> pa.Table:
-    """Questions without ids are numbered from 1, passing over empty rows."""
-    rows = list(read_rows(path))
-    headers = {header for _, cells in rows for header in cells}
-    chosen = {column: name for column in HEADERS if (name := choose(headers, column))}
-    chosen = {"image": "image", "question": "question"} | chosen  # short rows may lack them
-    answers_header = chosen.pop("answers", None)
-    numbered = sorted(filter(NUMBERED_ANSWER.fullmatch, headers), key=lambda h: (len(h), h))
-    answer_headers = numbered if numbered and answers_header != "answers" else [answers_header]
-    if id_is_image:
-        chosen["id"] = chosen["image"]
-    columns: dict[str, list[Any]] = {column: [] for column in (*chosen, "answers")}
-    for number, cells in rows:
-        try:
-            for column, header in chosen.items():
-                columns[column].append(_text(cells.get(header), "path"))
-            given = [_answers(cells.get(h), h == "answers") for h in answer_headers if h]
-            columns["answers"].append([answer for part in given for answer in part if answer])
-        except (TypeError, ValueError, SyntaxError) as error:
-            raise PipelineError(f"{path}, row {number}: {error}.") from None
-    for column in {"id", "image"} & columns.keys():
-        columns[column] = list(map(whole, columns[column]))
-    columns.setdefault("id", [str(number) for number in range(1, len(rows) + 1)])
-    return make_table(columns, lambda at: str(path) if at < 0 else f"{path}, row {rows[at][0]}")
+LABELS = ("split", "group", "answer_type", "question_type")
+ANNOTATED = ("id", "answer")
 
 
-def _text(cell: Any, field: str) -> str:
-    """The cell's text, or that of one field if the cell is an object."""
-    if isinstance(cell, dict):
-        cell = cell.get(field, cell)
-    return "" if cell is None else as_text(cell).strip()
+def read_plain(
+    path: Path, annotations: Path | None, columns: Columns, folder: str
+) -> tuple[pa.Table, bool]:
+    """The table, and whether its ids are only numbers from 1, which pass over empty rows."""
+    sheet = Sheet.read(path, Reading(columns))
+    found: dict[str, list[Any]] = {
+        "image": sheet.images(folder),
+        "question": sheet.column("question", text_of),
+        "answers": sheet.answers(),
+    }
+    found |= {
+        role: sheet.column(role, label_of) for role in ("id", *LABELS) if role in sheet.fields
+    }
+    if sheet.fields.keys() & {"choices", "numbered"}:
+        found["choices"] = sheet.choices()
+    sheet.check()
+    if annotations is not None:
+        _join(found, path, Sheet.read(annotations, Reading(columns, roles=ANNOTATED)))
+    # An outer record's id need not be a question's: LLaVA repeats a picture's.
+    numbered = "id" not in found or (sheet.batch.unfolded and len(set(found["id"])) < len(sheet))
+    if numbered:
+        found["id"] = [str(number) for number in range(1, len(sheet) + 1)]
+    elif set(found["image"]) <= {"image.png", ""} and "choices" in found:
+        # ScienceQA gives every picture this name, in a folder named by the question's id.
+        found["image"] = [
+            i and f"{key}/{i}" for key, i in zip(found["id"], found["image"], strict=True)
+        ]
+    rows = _pictured(sheet) if sheet.batch.unfolded or "choices" in found else range(len(sheet))
+    if len(rows) < len(sheet):
+        found = {role: [cells[at] for at in rows] for role, cells in found.items()}
+    try:
+        return make_table(found, lambda at: sheet.where(rows[at] if at >= 0 else at)), numbered
+    except UnicodeEncodeError as error:
+        raise PipelineError(f"{path} holds half a character: {error.object[:60]!r}.") from None
 
 
-def _answers(cell: Any, plural: bool) -> list[str]:
-    """One answer, a real list, or a list as JSON, Python or NumPy print it into a cell."""
-    if isinstance(cell, str) and (text := cell.strip()).startswith("[") and text.endswith("]"):
-        if QUOTED_LIST.fullmatch(text):
-            items = re.findall(QUOTED, text)
-            cell = [_unquote(item) for item in items]
-        elif plural:
-            try:
-                cell = json.loads(text, parse_int=str, parse_float=str)
-            except ValueError:
-                raise ValueError(
-                    f'cannot read the list {text[:60]}; write it as ["a", "b"]'
-                ) from None
-    return [_text(item, "answer") for item in (cell if isinstance(cell, list) else [cell])]
+def _pictured(sheet: Sheet) -> Any:
+    """Sets of conversations and of exam questions mix in questions that have no picture."""
+    rows = [
+        at for at, has in enumerate(sheet.column("image", lambda c: c not in (None, []))) if has
+    ]
+    if 0 < len(rows) < len(sheet):
+        say(f"{sheet.path}: left out {len(sheet) - len(rows):,} questions that have no picture.")
+    return rows or range(len(sheet))
 
 
-def _unquote(item: str) -> str:
-    if "\\" not in item:
-        return item[1:-1]
-    return str(json.loads(item) if item[0] == '"' else ast.literal_eval(item))
+def _join(found: dict[str, list[Any]], path: Path, notes: Sheet) -> None:
+    """Take the answers and their types from a second file, by the questions' ids."""
+    if "id" not in found:
+        raise PipelineError(
+            f"{path} has no question ids by which to find its answers in {notes.path}. "
+            "Name their field with --columns id=FIELD."
+        )
+    ids = notes.column("id", label_of)
+    answers: dict[str, list[str]] = {key: [] for key in found["id"]}
+    if odd := sorted(set(ids) - answers.keys()):
+        raise PipelineError(
+            f"{path} and {notes.path} do not belong together: {len(odd):,} question ids are only "
+            f"in the second ({examples(odd)})."
+        )
+    for key, given in zip(ids, notes.answers(), strict=True):
+        answers[key] += given
+    found["answers"] = [answers[key] for key in found["id"]]
+    for role in (notes.fields.keys() & LABELS) - found.keys():
+        labels = dict(zip(ids, notes.column(role, label_of), strict=True))
+        found[role] = [labels.get(key, "") for key in found["id"]]
+    notes.check()

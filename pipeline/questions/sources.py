@@ -1,24 +1,77 @@
-"""Turning a user's file into text or JSON."""
+"""Turning a user's file into bytes, text or JSON."""
 
 import codecs
 import gzip
+import io
+import re
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 
 from pipeline.errors import PipelineError
 
+HEAD_BYTES = 1 << 16
+# A packed file may unpack to the larger of these. VQA's annotations unpack to under 20 times.
+MAX_UNPACKED_BYTES, MAX_UNPACKED_RATIO = 256_000_000, 100
+# Python writes these for a gap in a column of numbers, though JSON has no such words.
+NOT_A_NUMBER = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity')
+
+
+def extension(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def check_unpacked(path: Path, size: int) -> None:
+    if size > MAX_UNPACKED_BYTES and size > MAX_UNPACKED_RATIO * path.stat().st_size:
+        raise PipelineError(
+            f"{path} unpacks to more than {MAX_UNPACKED_BYTES // 10**6} MB and to more than "
+            f"{MAX_UNPACKED_RATIO} times its size, which is the limit. If it is sound, "
+            "give it unpacked."
+        )
+
+
+class _Unpacking(gzip.GzipFile):
+    """Text is read through `read1`, and `read_bytes` does the same."""
+
+    def read1(self, size: int = -1) -> bytes:
+        content = super().read1(size)
+        check_unpacked(Path(self.name), self.tell())
+        return content
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    try:
+        with _Unpacking(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            yield file
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise PipelineError(f"Cannot read {path}: {reason}.") from None
+
+
+@contextmanager
+def opened_text(path: Path) -> Iterator[IO[str]]:
+    try:
+        with opened(path) as file:
+            yield io.TextIOWrapper(file, "utf-8-sig", newline="")
+    except UnicodeDecodeError:
+        decode_text(read_bytes(path), path)  # names the row
+        raise
+
 
 def read_bytes(path: Path, most: int = -1) -> bytes:
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            return file.read(most).removeprefix(codecs.BOM_UTF8)
-    except (OSError, EOFError, zlib.error) as error:
-        raise PipelineError(
-            f"Cannot read {path}: {getattr(error, 'strerror', 0) or error}."
-        ) from None
+    with opened(path) as file:
+        if most >= 0 or not isinstance(file, _Unpacking):
+            return bytes(file.read(most)).removeprefix(codecs.BOM_UTF8)
+        content = io.BytesIO()
+        while part := file.read1(1 << 20):
+            content.write(part)
+        return content.getvalue().removeprefix(codecs.BOM_UTF8)
 
 
 def decode_text(content: bytes, path: Path) -> str:
@@ -32,28 +85,33 @@ def decode_text(content: bytes, path: Path) -> str:
         ) from None
 
 
+@cache
+def _decoder(shape: Any, spelt: bool) -> Any:
+    return msgspec.json.Decoder(shape, float_hook=str if spelt else None)
+
+
+def decode_json(content: Any, shape: Any = Any, spelt: bool = True) -> Any:
+    """Raises ValueError. With `spelt`, a fraction stays as it was written: 2.50 is "2.50"."""
+    try:
+        try:
+            return _decoder(shape, spelt).decode(content)
+        except msgspec.DecodeError:
+            if not re.search(b"NaN|Infinity", content):
+                raise
+            nulled = NOT_A_NUMBER.sub(lambda match: match[1] or b"null", content)
+            return _decoder(shape, spelt).decode(nulled)
+    except RecursionError:
+        raise ValueError("its lists or objects are nested too deeply") from None
+    except UnicodeDecodeError:
+        raise ValueError("the text is not UTF-8. Save the file as UTF-8") from None
+    except msgspec.DecodeError as error:
+        raise ValueError(error) from None
+
+
 def read_json(path: Path, shape: Any) -> Any:
     content = read_bytes(path)
     try:
-        return msgspec.json.Decoder(shape, float_hook=str).decode(content)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        return decode_json(content, shape)
+    except ValueError as error:
         decode_text(content, path)  # names the row, if the encoding is the cause
         raise PipelineError(f"{path} is not the JSON that was expected: {error}.") from None
-
-
-def whole(identifier: str) -> str:
-    """An id that passed through a column of floats, 42.0, is 42."""
-    if identifier.endswith(".0") and identifier[:-2].isdecimal():
-        return identifier[:-2]
-    return identifier
-
-
-def as_text(value: object) -> str:
-    """A cell is text, whatever type its file gave it: the number 2 is "2"."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, bool):
-        return str(value).lower()
-    if value is None or isinstance(value, list | dict | bytes):
-        raise TypeError(f"expected text, and found {str(value)[:40]}")
-    return str(value)

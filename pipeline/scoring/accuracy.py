@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from pipeline.errors import PipelineError, unknown
-from pipeline.questions.discovery import find_data
+from pipeline.questions.discovery import Data, find_data
 from pipeline.questions.table import Split, distinct, flat_answers
 from pipeline.scoring.answer_text import answer_class, normalize, punctuation, trim
 from pipeline.scoring.results import align, read_results
@@ -31,18 +31,19 @@ FEWEST_FOR_CONSENSUS = 4  # with fewer references, leaving one out cannot reach 
 
 def score(
     results: str | os.PathLike[str] | Mapping[Any, Any] | Iterable[Mapping[str, Any]],
-    data: str | os.PathLike[str] | None = None,
-    split: str = "val",
-    rule: str | int = "2021",
+    data: Data = None,
+    split: str | None = None,
+    rule: str | int | None = None,
     per_question: bool = False,
+    columns: str | Mapping[str, object] | None = None,
 ) -> dict[str, Any]:
     """Score a results file, its list of records, or a mapping from question id to answer."""
-    questions = find_data(None if data is None else Path(data)).read(split)
+    questions = find_data(data, columns=columns).choose(split)
     if isinstance(results, str | os.PathLike):
         answers = read_results(Path(results), questions)
     else:
         answers = align(results, questions, "The results")
-    return summarize(questions, answers, str(rule), per_question)
+    return summarize(questions, answers, None if rule is None else str(rule), per_question)
 
 
 def is_official(split: Split) -> bool:

@@ -1,0 +1,51 @@
+"""`pipeline data`: how the question files are read."""
+
+from typing import Any
+
+import click
+
+from pipeline.cli import options
+from pipeline.errors import examples
+from pipeline.system.files import printable
+
+FIRST_ROWS = 3
+
+
+@click.command()
+@options.questions
+@options.as_json
+def data(data: tuple[str, ...], columns: str | None, as_json: bool) -> dict[str, Any]:
+    """Show how the question files are read: splits, counts, columns and first rows.
+
+    \b
+    Examples:
+      pipeline data
+      pipeline data --data train=a.csv --data val=b.csv --columns question=query,group=patient
+    """
+    from pipeline.questions.discovery import find_data
+    from pipeline.questions.overview import overview
+
+    result = overview(find_data(data, columns=columns), FIRST_ROWS)
+    return options.show(result, as_json, printable(_as_text(result)))
+
+
+def _as_text(result: dict[str, Any]) -> str:
+    lines = []
+    for name, split in result["splits"].items():
+        counts = f"{name}: {split['questions']:,} questions on {split['images']:,} images"
+        counts += f" in {split['groups']:,} groups" * bool(split["groups"])
+        counts += f"; {split['blank']:,} more have no answer" * bool(split["blank"])
+        lines += [counts + "; no answers" * (not split["answered"])]
+        lines += [f"  files    {examples(split['files'], 3)}"]
+        if split["columns"]:
+            used = ",".join(f"{role}={field}" for role, field in split["columns"].items())
+            lines += [f"  columns  {used}"]
+        for row in split["rows"]:
+            choices = f"  (of {examples(row['choices'])})" * bool(row["choices"])
+            said = f"{row['image']} | {row['question']} | {examples(row['answers'], 4)}{choices}"
+            lines += ["  " + "".join(c if c.isprintable() else " " for c in said)]
+    if result["passed_over"]:
+        lines += [f"Passed over: {', '.join(result['passed_over'])}"]
+    if not {"val"} & result["splits"].keys() and {"train", "all"} & result["splits"].keys():
+        lines += ["There is no val split, so `train` will hold out a tenth of the pictures."]
+    return "\n".join(lines)

@@ -1,0 +1,63 @@
+"""Records, a few at a time and column by column, before their fields' meaning is known."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any, Literal, TypeVar
+
+from pipeline.questions.fields import Columns, Fields, find_fields
+
+T = TypeVar("T")
+Numbered = tuple[int, Any]  # a record and its row in the file. A ValueError stands for a bad one
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What is asked of a file."""
+
+    columns: Columns
+    # A glance at the first records; the fields that we use; or every field, as it is.
+    extent: Literal["glance", "used", "all"] = "used"
+    roles: tuple[str, ...] = ("image", "question")  # the last marks the records among other things
+
+    @property
+    def batch_size(self) -> int:
+        return 50 if self.extent == "glance" else 1024
+
+    def fields(self, names: Iterable[str]) -> Fields:
+        return find_fields(names, self.columns)
+
+    def marks(self, names: Iterable[str]) -> bool:
+        return self.roles[-1] in self.fields(names)
+
+    def fits(self, names: Iterable[str]) -> bool:
+        return self.fields(names).keys() >= set(self.roles)
+
+
+@dataclass(frozen=True)
+class Batch:
+    numbers: Sequence[int]
+    columns: dict[str, Sequence[Any]]
+    problems: dict[int, str] = field(default_factory=dict)  # by position in the batch
+    unfolded: bool = False  # whether a record of the file became several
+
+    @classmethod
+    def of(cls, records: Sequence[Numbered], unfolded: bool = False) -> "Batch":
+        problems = {
+            at: str(record) if isinstance(record, ValueError) else "expected named fields"
+            for at, (_, record) in enumerate(records)
+            if not isinstance(record, dict)
+        }
+        rows = [{} if at in problems else record for at, (_, record) in enumerate(records)]
+        names = dict.fromkeys(chain.from_iterable(rows))
+        columns: dict[str, Sequence[Any]] = {n: [row.get(n) for row in rows] for n in names}
+        return cls([number for number, _ in records], columns, problems, unfolded)
+
+    def record(self, at: int) -> dict[str, Any]:
+        return {name: cells[at] for name, cells in self.columns.items()}
+
+
+def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    rest = iter(items)
+    while chunk := list(islice(rest, size)):
+        yield chunk

@@ -1,0 +1,113 @@
+"""Which of a file's fields hold the image, the question, the answer and the rest."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from pipeline.errors import PipelineError, examples, unknown
+
+Columns = Mapping[str, str]  # what --columns says: for a role, its fields, joined by +
+Fields = dict[str, tuple[str, ...]]  # for each role that a file fills, the fields that do
+
+# For each role, the usual names without case or separators. The earliest present is taken.
+USUAL = {
+    role: names.split()
+    for role, names in {
+        "image": "image imagepath filepath filename imagefile imagefilename imagename imageid img "
+        "imgname imgpath imgfile imgfilename imgid images picture photo figurepath imageurl imgurl",
+        "question": "question questiontext questions query prompt instruction sent text",
+        "answer": "answers answer directanswers answertext gtanswers gtanswer correctanswer "
+        "multiplechoiceanswer groundtruth label labels correctchoiceidx answeridx answerindex",
+        "id": "questionid qid qaid questionindex id",
+        "choices": "choices options answerchoices",
+        "split": "split",
+        "group": "",  # only on request: a column of that name is as often a diagnosis
+        "answer_type": "answertype",
+        "question_type": "questiontype",
+    }.items()
+}
+DOUBTFUL = ("prompt", "instruction", "sent", "text")  # these name captions as often as questions
+NUMBERED_ANSWER = re.compile(r"answer([0-9]{1,3})")
+NUMBERED_CHOICE = re.compile(r"(?:choice|option)([0-9]{1,3}|[a-z])")
+AGAIN = " (again)"  # tells a header's second column from its first
+
+
+@lru_cache(4096)
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.replace(AGAIN, "").lower())
+
+
+def parse_columns(columns: str | Mapping[str, object] | None) -> dict[str, str]:
+    """`image=A,question=B`, or a mapping. A role that is given nothing is left unfilled."""
+    if isinstance(columns, str):
+        pairs = [item.partition("=") for item in columns.split(",") if item.strip()]
+        if bare := [role for role, equals, _ in pairs if not equals]:
+            raise PipelineError(
+                f"Cannot read '{bare[0]}' in --columns. Write image=A,question=B,answer=C."
+            )
+        columns = {role: name for role, _, name in pairs}
+    parsed = {}
+    for given, name in (columns or {}).items():
+        role = given.strip().lower().replace("answers", "answer")
+        if role not in USUAL:
+            raise unknown("role in --columns", given, USUAL)
+        parsed[role] = "" if name is None else str(name).strip()
+    return parsed
+
+
+def find_fields(names: Iterable[str], columns: Columns) -> Fields:
+    """`numbered` holds answer_1, answer_2, ... where they stand beside another answer."""
+    names = list(names)
+    found = {role: _given(text, names) for role, text in columns.items()}
+    taken = {name for given in found.values() for name in given}
+    free = {plain(name): name for name in reversed(names) if name not in taken}
+    for role in USUAL.keys() - found.keys():
+        found[role] = tuple([free[usual] for usual in USUAL[role] if usual in free][:1])
+    if "choices" not in columns and not found["choices"]:
+        letters = tuple(free[letter] for letter in "abcdefgh" if letter in free)
+        found["choices"] = _numbered(NUMBERED_CHOICE, free) or letters * ({*"abc"} <= free.keys())
+    if "answer" not in columns and (numbered := _numbered(NUMBERED_ANSWER, free)):
+        found["numbered" if found["answer"] else "answer"] = numbered
+    return {role: found[role] for role in (*USUAL, "numbered") if found.get(role)}
+
+
+def require_fields(
+    path: Path, names: Sequence[str], columns: Columns, roles: Sequence[str]
+) -> Fields:
+    """Refuse a file that lacks one of the `roles`, or that leaves in doubt which field is meant."""
+    fields = find_fields(names, columns)
+    if lacking := [role for role in roles if role not in fields]:
+        named = [f"{role} ({columns[role]})" if columns.get(role) else role for role in lacking]
+        mend = ",".join(f"{role}=FIELD" for role in dict.fromkeys([*lacking, "answer"]))
+        raise PipelineError(
+            f"{path} needs a column for the {' and the '.join(named)}. {found_fields(names)} "
+            f"Say which is which with --columns {mend}; without a header, by positions from 1."
+        )
+    for role, chosen in fields.items():
+        for name in chosen:
+            twins = [other for other in names if plain(other) == plain(name)]
+            if name + AGAIN in twins or (len(twins) > 1 and role not in columns):
+                raise PipelineError(f"{path} has two columns named '{name}'. Remove or rename one.")
+    return fields
+
+
+def found_fields(names: Iterable[str]) -> str:
+    return f"The fields found are: {examples([name[:40] for name in names], 30) or 'none'}."
+
+
+def _given(text: str, names: Sequence[str]) -> tuple[str, ...]:
+    def find(wanted: str) -> str | None:
+        if wanted in names:
+            return wanted
+        if wanted.isdecimal() and len(wanted) < 6:
+            return names[int(wanted) - 1] if 0 < int(wanted) <= len(names) else None
+        return next((name for name in names if plain(name) == plain(wanted) != ""), None)
+
+    found = [find(part.strip()) for part in ([text] if text in names else text.split("+"))]
+    return tuple(filter(None, found)) if text and all(found) else ()
+
+
+def _numbered(pattern: re.Pattern[str], free: Mapping[str, str]) -> tuple[str, ...]:
+    keys = sorted(filter(pattern.fullmatch, free), key=lambda key: (len(key), key))
+    return tuple(free[key] for key in keys)

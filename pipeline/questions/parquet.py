@@ -1,0 +1,110 @@
+"""Parquet, as Hugging Face's `datasets` writes it too: with pictures inside, and class labels."""
+
+import hashlib
+from collections.abc import Iterator
+from itertools import islice, repeat
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.errors import PipelineError
+from pipeline.questions.batches import Batch, Reading
+from pipeline.questions.cells import Embedded
+from pipeline.questions.sources import decode_json, opened
+
+PICTURES_AT_ONCE = 8
+BUFFER_BYTES = 1 << 20  # without a buffer, a whole row group's pictures are read at once
+
+
+def parquet_batches(path: Path, reading: Reading) -> Iterator[Batch]:
+    import pyarrow.parquet as pq
+
+    try:
+        with opened(path) as handle:  # Arrow itself opens no path that is not UTF-8
+            file = pq.ParquetFile(handle, buffer_size=BUFFER_BYTES, pre_buffer=False)
+            yield from _batches(file, reading)
+    except (pa.ArrowException, ValueError) as error:
+        raise PipelineError(f"Cannot read {path} as Parquet: {error}") from None
+
+
+def _batches(file: Any, reading: Reading) -> Iterator[Batch]:
+    schema = file.schema_arrow
+    fields = reading.fields(schema.names)
+    used = {name for names in fields.values() for name in names}
+    pictures: dict[str, Iterator[Any]] = {
+        field.name: _pictures(file, field.name)
+        if field.name in used and reading.extent != "glance"
+        else repeat(None)
+        for field in schema
+        if _has_bytes(field.type)
+    }
+    whole = reading.extent == "all" or not reading.marks(schema.names)
+    read = [name for name in schema.names if name not in pictures and (whole or name in used)]
+    labels, done = _class_labels(schema), 0
+    for batch in file.iter_batches(reading.batch_size, columns=read, use_threads=False):
+        columns = dict.fromkeys(schema.names, [None] * len(batch))
+        for name, column in zip(batch.schema.names, batch, strict=True):
+            if pa.types.is_floating(column.type) and (reading.extent != "all"):
+                # Whole numbers that pandas made floats, to hold a gap, come back as "2" from Arrow.
+                columns[name] = [
+                    None if c == "nan" else c for c in column.cast("string").to_pylist()
+                ]
+            elif name in labels:
+                columns[name] = [_label(cell, labels[name]) for cell in column.to_pylist()]
+            else:
+                columns[name] = column.to_pylist()
+        columns |= {name: list(islice(cells, len(batch))) for name, cells in pictures.items()}
+        yield Batch(range(done + 1, done + len(batch) + 1), dict(columns))
+        done += len(batch)
+    if not done:
+        yield Batch([], dict.fromkeys(schema.names, ()))
+
+
+def _has_bytes(kind: Any) -> bool:
+    if pa.types.is_struct(kind):
+        return kind.get_field_index("bytes") >= 0
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return _has_bytes(kind.value_type)
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+def _pictures(file: Any, name: str) -> Iterator[Any]:
+    for batch in file.iter_batches(PICTURES_AT_ONCE, columns=[name], use_threads=False):
+        yield from map(_digest, batch[0].to_pylist())
+
+
+def _digest(cell: Any) -> Any:
+    if isinstance(cell, list):
+        return list(map(_digest, cell))
+    content, path = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
+    if not isinstance(content, bytes) or not content:
+        return path
+    return Embedded(hashlib.sha256(content).hexdigest()[:32], path)
+
+
+def _class_labels(schema: Any) -> dict[str, list[str]]:
+    """The names of each column that holds a class's number, or a list of them."""
+    labels = {}
+    described = decode_json((schema.metadata or {}).get(b"huggingface", b"{}"))
+    match described:
+        case {"info": {"features": dict(features)}}:
+            for name, feature in features.items():
+                match feature:
+                    case (
+                        {"names": list(names)}
+                        | {"feature": {"names": list(names)}}
+                        | [{"names": list(names)}]
+                    ):
+                        labels[name] = names
+    return labels
+
+
+def _label(cell: Any, names: list[str]) -> Any:
+    if isinstance(cell, list):
+        return [_label(item, names) for item in cell]
+    if not isinstance(cell, int):
+        return cell
+    if cell >= len(names):
+        raise ValueError(f"it has the class {cell}, and names only {len(names)} classes.")
+    return names[cell] if cell >= 0 else None  # -1 hides a test set's answers

@@ -1,0 +1,41 @@
+"""The records of a file in any format."""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from pipeline.questions.batches import Batch, Reading
+from pipeline.questions.documents import json_batches
+from pipeline.questions.fields import Columns
+from pipeline.questions.grids import delimited, workbook
+from pipeline.questions.nesting import unfolded
+from pipeline.questions.parquet import parquet_batches
+from pipeline.questions.sources import extension, read_bytes
+
+JSON = (".json", ".jsonl", ".ndjson")
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+EXTENSIONS = (*JSON, *WORKBOOKS, ".csv", ".tsv", ".txt", ".parquet")
+JSON_START = re.compile(rb'\s*(\{\s*"|\[\s*[\[{"])')
+
+
+def read_batches(path: Path, reading: Reading) -> Iterator[Batch]:
+    """One record for each question. Only a JSON document and a workbook are held whole."""
+    if extension(path) == ".parquet":
+        batches = parquet_batches(path, reading)
+    elif extension(path) in WORKBOOKS:
+        batches = workbook(path, reading)
+    elif extension(path) in JSON or JSON_START.match(read_bytes(path, 256)):
+        batches = json_batches(path, reading)
+    else:
+        batches = delimited(path, reading)
+    for batch in batches:
+        yield unfolded(batch, reading)
+
+
+def glance(path: Path, columns: Columns, roles: tuple[str, ...] = ("image", "question")) -> Batch:
+    """The first few records, to learn their fields."""
+    batches: Any = read_batches(path, Reading(columns, "glance", roles))
+    with closing(batches):
+        return next(batches, Batch([], {}))

@@ -1,0 +1,61 @@
+"""A table's own rows, in order, for a command that answers each and writes it out again."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import PipelineError
+from pipeline.questions.batches import Reading
+from pipeline.questions.candidates import picture_folder
+from pipeline.questions.cells import Embedded, text_of
+from pipeline.questions.fields import parse_columns, require_fields
+from pipeline.questions.records import read_batches
+from pipeline.questions.sheet import Sheet
+from pipeline.questions.tokens import question_problem
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int  # in the file
+    cells: dict[str, Any]  # under every name of `Rows.names`; an embedded picture is its path
+    image: str
+    question: str
+    choices: list[str]
+    error: str | None  # why the row cannot be answered
+
+
+class Rows:
+    """Opening reads the file through once, so that a fault of the whole file shows at once."""
+
+    def __init__(self, path: Path, columns: str | Mapping[str, object] | None = None) -> None:
+        self._path, self._reading = path, Reading(parse_columns(columns), "all")
+        names: dict[str, None] = {}
+        self._count = 0
+        for batch in read_batches(path, Reading(self._reading.columns, "glance")):
+            names |= dict.fromkeys(batch.columns)
+            self._count += len(batch.numbers)
+        if not self._count:
+            raise PipelineError(f"{path} holds no questions.")
+        self.names = list(names)
+        self._fields = require_fields(path, self.names, self._reading.columns, self._reading.roles)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Row]:
+        folder, empty = picture_folder(self._path), dict.fromkeys(self.names)
+        for batch in read_batches(self._path, self._reading):
+            sheet = Sheet(self._path, batch, self._fields)
+            images, questions = sheet.images(folder), sheet.column("question", text_of)
+            for at, choices in enumerate(sheet.choices()):
+                error = batch.problems.get(at) or question_problem(questions[at])
+                cells = empty | {name: _own(cell) for name, cell in batch.record(at).items()}
+                error = error or (None if images[at] else "the image is empty")
+                yield Row(batch.numbers[at], cells, images[at], questions[at], choices, error)
+
+
+def _own(cell: Any) -> Any:
+    if isinstance(cell, list) and any(isinstance(item, Embedded) for item in cell):
+        return list(map(_own, cell))
+    return cell.path if isinstance(cell, Embedded) else cell

@@ -1,0 +1,178 @@
+"""Records whose fields are known, read role by role."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pipeline.errors import PipelineError
+from pipeline.questions.batches import Batch, Reading
+from pipeline.questions.cells import answers_of, image_of, parse_choices, text_of
+from pipeline.questions.fields import Fields, plain, require_fields
+from pipeline.questions.records import read_batches
+
+T = TypeVar("T")
+LETTERS = "ABCDEFGHIJ"
+
+
+@dataclass
+class Sheet:
+    """A cell that cannot be read counts as empty, and its row gains an entry in `problems`."""
+
+    path: Path
+    batch: Batch
+    fields: Fields
+
+    @classmethod
+    def read(cls, path: Path, reading: Reading) -> "Sheet":
+        """The whole file. Fields that can fill no role are dropped as it is read."""
+        numbers: list[int] = []
+        kept: dict[str, list[Any]] = {}
+        names: dict[str, None] = {}
+        unfolded = False
+        for batch in read_batches(path, reading):
+            names |= dict.fromkeys(batch.columns)
+            if batch.problems and (numbers or reading.fits(names) or not names):
+                cls(path, batch, {}).check()
+            if not batch.unfolded and not reading.marks(names):
+                break
+            # A field that first appears in a later record is empty in the earlier ones.
+            for name in {n for used in reading.fields(names).values() for n in used} | kept.keys():
+                cells = batch.columns.get(name) or [None] * len(batch.numbers)
+                if name not in kept:
+                    kept[name] = [None] * len(numbers)
+                kept[name] += cells
+            numbers += batch.numbers
+            unfolded |= batch.unfolded
+        if not names:
+            raise PipelineError(f"{path} holds no questions.")
+        fields = require_fields(path, list(names), reading.columns, reading.roles)
+        return cls(path, Batch(numbers, dict(kept), unfolded=unfolded), fields)
+
+    def __len__(self) -> int:
+        return len(self.batch.numbers)
+
+    def where(self, at: int) -> str:
+        return str(self.path) if at < 0 else f"{self.path}, row {self.batch.numbers[at]}"
+
+    def check(self) -> None:
+        if problems := self.batch.problems:
+            raise PipelineError(f"{self.where(min(problems))}: {problems[min(problems)]}.")
+
+    def column(self, role: str, read: Callable[[Any], T]) -> list[T]:
+        return self._field(self.fields.get(role, ("",))[0], read)
+
+    def images(self, folder: str) -> list[str]:
+        """`folder` is the one that the file's names are relative to, where that is known."""
+        images = self.column("image", image_of)
+        return [f"{folder}/{i}" if _is_relative(i) else i for i in images] if folder else images
+
+    def choices(self) -> list[list[str]]:
+        return [list(filter(None, offered)) for offered in self._offered]
+
+    def answers(self) -> list[list[str]]:
+        answers = self._given
+        if "numbered" in self.fields and not self._numbered_are_choices:
+            further = self._lists("numbered")
+            pairs = zip(answers, further, strict=True)
+            return [
+                more if _among(given, more) and self._from_one else given + more
+                for given, more in pairs
+            ]
+        return _chosen(answers, self._offered, self._first_number) or answers
+
+    @cached_property
+    def _given(self) -> list[list[str]]:
+        return self._lists("answer")
+
+    @cached_property
+    def _offered(self) -> list[list[str]]:
+        """With a gap where a column is empty, so that letters and numbers keep their places."""
+        names = (
+            self.fields["numbered"]
+            if self._numbered_are_choices
+            else self.fields.get("choices", ())
+        )
+        # A-OKVQA's free answers are another task than its choices.
+        if not names or "directanswers" in map(plain, self.fields.get("answer", ())):
+            return [[]] * len(self)
+        if len(names) == 1:
+            return self._field(names[0], parse_choices)
+        return [list(row) for row in zip(*(self._field(n, text_of) for n in names), strict=True)]
+
+    @property
+    def _from_one(self) -> bool:
+        return plain(self.fields["numbered"][0]) in ("answer0", "answer1")
+
+    @property
+    def _first_number(self) -> int:
+        """Columns count as their headers do, and a list from 0."""
+        names = self.fields.get("choices") or self.fields.get("numbered", ())
+        return int(len(names) > 1 and not plain(names[0]).endswith("0"))
+
+    @cached_property
+    def _numbered_are_choices(self) -> bool:
+        """Choices differ from one another and hold the answer. People's answers often agree."""
+        numbered = self.fields.get("numbered", ())
+        if len(numbered) < 2 or "choices" in self.fields or not self._from_one:
+            return False
+        offered = self._lists("numbered")
+        given = _chosen(self._given, offered, 1) or self._given
+        usual = sum(
+            len(set(row)) == len(row) and _among(one, row)
+            for one, row in zip(given, offered, strict=True)
+        )
+        return usual >= 0.9 * len(offered)
+
+    def _lists(self, role: str) -> list[list[str]]:
+        parts = [
+            self._field(
+                name, (lambda c: answers_of(c, True)) if plain(name).endswith("s") else answers_of
+            )
+            for name in self.fields.get(role, ("",))
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        return [[answer for part in row for answer in part] for row in zip(*parts, strict=True)]
+
+    def _field(self, name: str, read: Callable[[Any], T]) -> list[T]:
+        values = []
+        for at, cell in enumerate(self.batch.columns.get(name) or [None] * len(self)):
+            try:
+                values.append(read(cell))
+            except ValueError as error:
+                self.batch.problems.setdefault(at, str(error))
+                values.append(read(None))
+        return values
+
+
+def _is_relative(image: str) -> bool:
+    return bool(image) and image[0] not in "/\\" and ":" not in image
+
+
+def _among(answers: Iterable[str], offered: Iterable[str]) -> bool:
+    return set(map(str.casefold, answers)) <= set(map(str.casefold, offered))
+
+
+def _chosen(
+    answers: Sequence[list[str]], offered: Sequence[list[str]], first: int
+) -> list[list[str]] | None:
+    """The choices that the answers point to, if they are all letters or numbers and not choices."""
+    if not any(offered):
+        return None
+    rows = [(given, row) for given, row in zip(answers, offered, strict=True) if any(row)]
+    if all(_among(given, row) for given, row in rows):
+        return None
+    for marks in (
+        LETTERS,
+        LETTERS.lower(),
+        *([str(n + start) for n in range(100)] for start in (first, 1 - first)),
+    ):
+        places = {mark: at for at, mark in enumerate(marks)}
+        if all(places.get(one, len(row)) < len(row) for given, row in rows for one in given):
+            pairs = zip(answers, offered, strict=True)
+            return [
+                [row[places[one]] for one in given] if any(row) else given for given, row in pairs
+            ]
+    return None
