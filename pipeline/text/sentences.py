@@ -86,14 +86,14 @@ def _other(source: Source) -> tuple[Config, Tensors, int]:
 
 def _settings(given: Config) -> Any:
     """Only transformers' own classes: these keys could name code to fetch."""
-    ignored = ("auto_map", "attn_implementation", "_attn_implementation", "quantization_config")
+    ignored = ("auto_map", "_implementation", "quantization_config", "transformers_weights")
     known = quiet_transformers().CONFIG_MAPPING
     if (kind := given.get("model_type")) not in known:
         raise PipelineError(
             f"transformers has no model of type '{kind}', and a checkpoint's own code is never "
             f"run. Choose a sentence encoder such as {DEFAULT_SOURCE}."
         )
-    return known[kind].from_dict({k: v for k, v in given.items() if k not in ignored})
+    return known[kind].from_dict({k: v for k, v in given.items() if not k.endswith(ignored)})
 
 
 class SentenceEncoder:

@@ -84,8 +84,6 @@ def test_kinds_of_dinov2(tmp_path, variant):
 @pytest.mark.parametrize("family", tiny.MAKERS)
 @pytest.mark.parametrize(("precision", "most"), [("fp16", 0.003), ("bf16", 0.02), ("int8", 0.05)])
 def test_lower_precisions_stay_close_whatever_the_batch(folders, family, precision, most):
-    if precision == "int8" and not torch.cpu._is_vnni_supported():
-        pytest.skip("needs AVX-512 VNNI")
     found = load_checkpoint(None, str(folders[family]), None)
     exact, rough = features(found, pictures()), features(found, pictures(), precision)
     assert 0 < (rough - exact).norm() / exact.norm() < most

@@ -27,7 +27,11 @@ class Reading(NamedTuple):
 
 
 class Blip:
-    """Results are on the device. Threads may share one."""
+    """Results are on the device. Threads may share one. `int8` is for the encoder, on a CPU.
+
+    Only the products are in `dtype`: sums and norms stay in float32, since the decoder's early
+    states barely differ from one question to the next.
+    """
 
     def __init__(
         self,
@@ -35,11 +39,12 @@ class Blip:
         weights: Tensors,
         device: torch.device,
         dtype: torch.dtype | None = None,
+        int8: bool = False,
     ) -> None:
         self.device, self._shape = device, config["text"]
         parts = Parts(weights, self._shape, device, dtype or native_dtype(device))
         self._split = Splitter(weights[TOKENIZER])
-        self._encoder = TextTransformer(parts.under("encoder."))
+        self._encoder = TextTransformer(parts.under("encoder.")._replace(int8=int8))
         self._decoder = TextTransformer(parts.under("decoder."))
         self._transform = parts.linear("head.transform", self._shape["activation"])
         self._norm = parts.norm("head.norm")
@@ -65,7 +70,7 @@ class Blip:
         for part in packed(rows, self.device):
             found = part.split(self._encoder.read(part, context=picture))
             starts = next(packed([[self._shape["start"]]] * len(found), self.device))
-            answers.append(self._decode(starts, found, range(len(found)))[: len(found)])
+            answers.append(self._decode(starts, found, range(len(found))))
             states += found
         answer = torch.cat(answers)
         normalizer = torch.cat([self._logits(x).float().logsumexp(1) for x in answers])
@@ -88,9 +93,9 @@ class Blip:
             whose = [n - low for n in asked[part.texts]]
             targets = torch.tensor([i for ids in rows[part.texts] for i in ids[1:]])
             logits = self._logits(self._decode(part, reading.states[low:high], whose))
-            chances = logits[: len(targets)].float().log_softmax(1)
+            chances = logits.float().log_softmax(1)
             chosen = chances.gather(1, targets.to(self.device)[:, None])[:, 0]
-            totals[part.texts].index_add_(0, part.owners[: len(targets)], chosen)
+            totals[part.texts].index_add_(0, part.owners, chosen)
         return list(totals.split(counts))
 
     def _answers(self, texts: Sequence[str]) -> list[list[int]]:

@@ -107,7 +107,8 @@ def _preprocessing(source: Source, family: str, seeing: Any, size: int | None) -
     else:
         say(f"'{source.name}' has no preprocessor_config.json, so {family}'s usual one is used.")
     mean, spread = USUAL_COLOURS[family]
-    mean, spread = found.get("image_mean") or mean, found.get("image_std") or spread
+    found = {key: value for key, value in found.items() if value is not None}
+    mean, spread = found.get("image_mean", mean), found.get("image_std", spread)
     if found.get("do_normalize") is False:
         mean, spread = 0.0, 1.0
     unit = 255 * (found.get("rescale_factor", 1 / 255) if found.get("do_rescale", True) else 1)

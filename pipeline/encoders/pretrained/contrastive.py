@@ -19,7 +19,10 @@ HEAD = "head."  # the tensors that pictures need start with this; only texts nee
 
 
 class Contrastive:
-    """Vectors are float32, on the device, and not of unit length. Threads may share one."""
+    """Vectors are float32, on the device, and not of unit length. Threads may share one.
+
+    `int8` is for the text tower, on a CPU.
+    """
 
     def __init__(
         self,
@@ -27,11 +30,12 @@ class Contrastive:
         weights: Tensors,
         device: torch.device,
         dtype: torch.dtype | None = None,
+        int8: bool = False,
     ) -> None:
         self.device, self._siglip = device, config["family"] == SIGLIP
         self._side = config["size"] // config["patch"]
-        self._parts = Parts(weights, config["text"], device, dtype or native_dtype(device))
-        head = self._parts.under(HEAD)._replace(shape=config["vision"])
+        self._parts = Parts(weights, config["text"], device, dtype or native_dtype(device), int8)
+        head = self._parts.under(HEAD)._replace(shape=config["vision"], int8=False)
         self._out, self._norm = head.linear("out"), head.norm("norm")
         self.units = len(head.weights["out.bias"])
         if self._siglip:
@@ -82,7 +86,7 @@ class Contrastive:
     @cached_property
     def _reader(self) -> tuple[Splitter, TextTransformer, Callable[[Tensor], Tensor]]:
         split, parts = Splitter(self._parts.weights[TOKENIZER]), self._parts.under("encoder.")
-        return split, TextTransformer(parts), parts.linear("projection")
+        return split, TextTransformer(parts), parts._replace(int8=False).linear("projection")
 
 
 def _end(ids: list[int], end: int | None) -> int:

@@ -1,7 +1,8 @@
 """A frozen linear layer with its activation or its residual, on the fastest kernel at hand."""
 
+import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,16 +11,25 @@ from torch.nn import functional
 from pipeline.system.devices import has_bf16
 from pipeline.system.tensors import Tensors
 
+ROOT = (8 / math.pi) ** 0.5
+
 
 def _swiglu(x: Tensor) -> Tensor:
     gate, value = x.chunk(2, -1)
     return functional.silu(gate).mul_(value)
 
 
+def _gelu_tanh(x: Tensor) -> Tensor:
+    if x.device.type != "cpu" or x.dtype != torch.float32:
+        return functional.gelu(x, approximate="tanh")
+    # (1 + tanh(u)) / 2 = sigmoid(2u), which takes a CPU less than half as long.
+    return (x * x).mul_(0.044715 * ROOT).add_(ROOT).mul_(x).sigmoid_().mul_(x)
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu_tanh": _gelu_tanh,
     "quick_gelu": lambda x: x.mul(1.702).sigmoid_().mul_(x),
     "relu": functional.relu,
     "silu": functional.silu,
@@ -49,10 +59,11 @@ class Linear:
         device: torch.device,
         dtype: torch.dtype,
         activation: str = "none",
+        packed: bool | None = None,
     ) -> None:
         self.dtype, self.activation = dtype, activation
         self.weight, self.bias = weight.to(device, dtype), bias.to(device, dtype)
-        self.packed = device.type == "cpu" and can_pack(dtype)
+        self.packed = (device.type == "cpu" and can_pack(dtype)) if packed is None else packed
         if self.packed:
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 256)
 
@@ -74,14 +85,20 @@ class Linear:
 
 @cache
 def can_pack(dtype: torch.dtype) -> bool:
-    """Whether oneDNN's operators work here. They are private to torch, and need the right CPU."""
-    if torch.backends.cpu.get_cpu_capability() != "AVX512":  # it has no packed kernel for less
-        return False
-    x, bias = torch.ones(2, 4, dtype=dtype), torch.ones(4, dtype=dtype)
+    # Without AVX-512, oneDNN's layer is slower than torch's own, and its activations far slower.
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and kernels_agree(dtype)
+
+
+def kernels_agree(dtype: torch.dtype) -> bool:
+    """Whether oneDNN's operators, which are private to torch, give what the public ones do."""
+    cpu, seeded = torch.device("cpu"), torch.Generator().manual_seed(0)
+    x, weight = torch.randn(2, 17, 64, generator=seeded), torch.randn(64, 64, generator=seeded) / 8
     try:
-        kernel = torch.ops.mkldnn._linear_pointwise
-        weight = torch.ops.mkldnn._reorder_linear_weight(torch.ones(4, 4, dtype=dtype), 256)
-        y = kernel.binary(x, kernel(x, weight, bias, "gelu", [], "tanh"), weight, bias, "add")
+        for activation in FUSED:
+            expected = Linear(weight, x[0, 0], cpu, torch.float32, activation, packed=False)(x, x)
+            found = Linear(weight, x[0, 0], cpu, dtype, activation, packed=True)(x, x.to(dtype))
+            if not (found - expected).norm() < 0.02 * expected.norm():
+                return False
     except (AttributeError, RuntimeError):
         return False
-    return bool((y - 10).abs().max() < 0.1)
+    return True

@@ -38,11 +38,11 @@ class Source:
             return next((path for n in names if (path := self.folder / n).is_file()), None)
         from huggingface_hub import try_to_load_from_cache
 
-        cached = [
-            name for name in names if isinstance(try_to_load_from_cache(self.name, name), str)
-        ]
+        # The cache gives a path, None, or a mark for a file that the Hub has said it lacks.
+        known = {name: try_to_load_from_cache(self.name, name) for name in names}
+        cached = [name for name in names if isinstance(known[name], str)]
         failures = []
-        for name in cached or names:
+        for name in cached or [name for name in names if known[name] is None]:
             try:
                 return fetch(self.name, name, OFFLINE)
             except PipelineError as error:

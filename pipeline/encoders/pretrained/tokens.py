@@ -14,7 +14,6 @@ from pipeline.errors import PipelineError
 TOKENIZER = "tokenizer"
 VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "tokenizer.model")
 ROWS = 256  # tokens in one pass: attention's cost grows with their square
-STEP = 16  # rows come in multiples, since each new shape has a CPU kernel compiled for it
 
 
 def read_tokenizer(source: Source) -> Tokenizer | None:
@@ -66,12 +65,12 @@ class Splitter:
 
 
 class Packed(NamedTuple):
-    """Several texts as one row of T tokens, the last few of which are filler."""
+    """Several texts as one row of T tokens."""
 
     texts: slice  # which of all the texts
     ids: Tensor  # (T,)
     places: Tensor  # (T,) each token's position in its text
-    owners: Tensor  # (T,) its text, counted within `texts`; -1 for filler
+    owners: Tensor  # (T,) its text, counted within `texts`
     firsts: Tensor  # (B,) where each text starts
     lengths: list[int]
 
@@ -82,7 +81,7 @@ class Packed(NamedTuple):
 
     def split(self, states: Tensor) -> list[Tensor]:
         """(T, ...) to each text's rows."""
-        return list(states[: sum(self.lengths)].split(self.lengths))
+        return list(states.split(self.lengths))
 
 
 def packed(texts: Sequence[Sequence[int]], device: torch.device) -> Iterator[Packed]:
@@ -99,7 +98,6 @@ def packed(texts: Sequence[Sequence[int]], device: torch.device) -> Iterator[Pac
 def _pack(texts: Sequence[Sequence[int]], part: slice, device: torch.device) -> Packed:
     lengths = [len(ids) for ids in texts[part]]
     rows = [(i, place, n) for n, ids in enumerate(texts[part]) for place, i in enumerate(ids)]
-    rows += [(0, 0, -1)] * (-len(rows) % STEP if rows else STEP)
     ids, places, owners = torch.from_numpy(np.array(rows, np.int64)).to(device).unbind(1)
     firsts = torch.tensor([0, *lengths[:-1]], device=device).cumsum(0)
     return Packed(part, ids, places, owners, firsts, lengths)

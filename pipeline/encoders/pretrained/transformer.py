@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipeline.encoders.pretrained.int8 import Int8Linear
+from pipeline.encoders.pretrained.int8 import CENTRED, LOW, Int8Linear
 from pipeline.encoders.pretrained.linear import Linear, operands
 from pipeline.encoders.pretrained.source import Config
 from pipeline.encoders.pretrained.tokens import Packed
@@ -32,8 +32,9 @@ class Parts(NamedTuple):
 
     def linear(self, name: str, activation: str = "none") -> Linear | Int8Linear:
         weight, bias = operands(self.weights, name)
-        if self.int8:
-            return Int8Linear(weight, bias, self.dtype, activation)
+        if self.int8 and self.device.type == "cpu":
+            lopsided = name == "down" and self.shape["activation"] != "swiglu"
+            return Int8Linear(weight, bias, self.dtype, activation, LOW if lopsided else CENTRED)
         return Linear(weight, bias, self.device, self.dtype, activation)
 
     def norm(self, name: str) -> Callable[[Tensor], Tensor]:
@@ -56,7 +57,7 @@ class Context(NamedTuple):
 
     rows: Tensor  # (S, C)
     mask: Tensor | None = None  # (T, S)
-    projected: Sequence[Tensor] | None = None  # each layer's keys and values, (S, 2C)
+    projected: Sequence[Tensor] | None = None  # each layer's keys and values, (1, S, 2C)
 
 
 def _attend(parts: Sequence[Tensor], heads: int, mask: Tensor | None) -> Tensor:
@@ -88,7 +89,7 @@ class CrossAttention:
         if context.projected is None:
             y = self._absorbed(q[0], context)[None]
         else:
-            y = _attend([q, *context.projected[layer][None].chunk(2, -1)], self.heads, context.mask)
+            y = _attend([q, *context.projected[layer].chunk(2, -1)], self.heads, context.mask)
         return self.norm(self.out(y, x))
 
     def _absorbed(self, q: Tensor, context: Context) -> Tensor:
@@ -112,9 +113,11 @@ class CrossAttention:
 
 
 class Layer:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, first: bool) -> None:
         self.heads, self.post_norm = parts.shape["heads"], parts.shape["post_norm"]
         self.qkv, self.out = parts.linear("qkv"), parts.linear("out")
+        if first:  # in 8 bits, SigLIP's first MLP alone makes as much error as all the rest
+            parts = parts._replace(int8=False)
         self.up, self.down = parts.linear("up", parts.shape["activation"]), parts.linear("down")
         self.attention_norm, self.mlp_norm = parts.norm("attention_norm"), parts.norm("mlp_norm")
 
@@ -134,7 +137,7 @@ class Transformer:
 
     def __init__(self, parts: Parts) -> None:
         each = [parts.under(f"{n}.") for n in range(parts.shape["layers"])]
-        self.layers = [Layer(part) for part in each]
+        self.layers = [Layer(part, part is each[0]) for part in each]
         self.cross = [CrossAttention(part) for part in each if "cross_kv.weight" in part.weights]
         self.first_norm, self.last_norm = parts.norm("first_norm"), parts.norm("last_norm")
 
@@ -154,7 +157,7 @@ class Transformer:
         """Keys and values are computed only if so many tokens will ask that it costs less."""
         if queries * self.cross[0].heads <= rows.shape[1]:
             return Context(rows)
-        return Context(rows, None, [layer.project(rows) for layer in self.cross])
+        return Context(rows, None, [layer.project(rows[None]) for layer in self.cross])
 
 
 class TextTransformer(Transformer):
