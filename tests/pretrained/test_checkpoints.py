@@ -54,7 +54,7 @@ def test_shards_and_a_nested_processor_give_the_same(folders, copy):
     [
         ("siglip", "SiglipVisionModel"),
         ("siglip", "SiglipForImageClassification"),
-        ("clip", "CLIPVisionModelWithProjection"),
+        ("clip", "CLIPVisionModel"),
         ("dinov2", "Dinov2ForImageClassification"),
     ],
 )

@@ -27,7 +27,7 @@ Colour = tuple[float, float, float]
 RESAMPLINGS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # Pillow's order
 MOST_PATCHES = 128  # along a side
 _OPENAI = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-USUAL_COLOURS = {
+USUAL_COLOURS: dict[str, Any] = {
     SIGLIP: ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
     DINOV2: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     BLIP: _OPENAI,
@@ -58,7 +58,7 @@ def load_checkpoint(backbone: str | None, source: str, size: int | None = None) 
         kind = quiet_transformers().CONFIG_MAPPING[files.config["model_type"]]
         settings = kind.from_dict(dict(files.config))
         seeing = getattr(settings, "vision_config", settings)
-        config = {"family": family} | _preprocessing(files, family, seeing, size)
+        config: Config = {"family": family} | _preprocessing(files, family, seeing, size)
         config["vision"] = naming.shape(seeing, source)
         weights = files.weights()
         vision = _vision(weights, config, seeing)
@@ -202,5 +202,6 @@ def _resized(positions: Tensor, side: int, smooth: bool) -> Tensor:
     if len(positions) == side * side:
         return positions
     table = positions.T.reshape(1, -1, isqrt(len(positions)), isqrt(len(positions)))
-    table = functional.interpolate(table, (side, side), mode="bicubic", antialias=smooth)
+    # In float64, so that every machine rounds it to the same float32, and so to the same hash.
+    table = functional.interpolate(table.double(), (side, side), mode="bicubic", antialias=smooth)
     return table[0].flatten(1).T

@@ -48,9 +48,9 @@ class Source:
             except PipelineError as error:
                 failures.append(error)
         # Only the Hub's own word counts as absence: a lost connection must not change the model.
-        for error in failures:
-            if getattr(getattr(error.__cause__, "response", None), "status_code", 0) != 404:
-                raise error
+        for failure in failures:
+            if getattr(getattr(failure.__cause__, "response", None), "status_code", 0) != 404:
+                raise failure
         return None
 
     def require(self, *names: str, mend: str = "") -> Path:
@@ -79,7 +79,7 @@ class Source:
             return [self.require(Path(shard).name) for shard in shards]
 
     def weights(self) -> "Weights":
-        held = {}
+        held: dict[str, Any] = {}
         for path in self.files:
             try:
                 file = safe_open(path, "pt")

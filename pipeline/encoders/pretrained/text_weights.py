@@ -76,10 +76,11 @@ def _tower(weights: Weights, config: Config, projection: str) -> Tensors:
 
 def _siglip_head(weights: Weights, seeing: Any) -> Tensors:
     """The head attends with one fixed query, so its keys reduce to one direction for each head."""
-    queries, keys, values = weights["attention.in_proj_weight"].float().chunk(3)
-    query_bias, _, value_bias = weights["attention.in_proj_bias"].float().chunk(3)
+    # In float64, so that every machine rounds it to the same float32, and so to the same hash.
+    queries, keys, values = weights["attention.in_proj_weight"].double().chunk(3)
+    query_bias, _, value_bias = weights["attention.in_proj_bias"].double().chunk(3)
     heads = seeing.num_attention_heads
-    query = (queries @ weights["probe"].float().flatten() + query_bias).view(heads, -1)
+    query = (queries @ weights["probe"].double().flatten() + query_bias).view(heads, -1)
     probe = torch.einsum("hd,hdc->hc", query, keys.unflatten(0, (heads, -1)))
     names = {"out": ["attention.out_proj"], "norm": ["layernorm"]}
     tensors = naming.renamed(weights, names | {"up": ["mlp.fc1"], "down": ["mlp.fc2"]})

@@ -1,11 +1,14 @@
 """A tokenizer kept as a tensor, and texts laid end to end so that no work goes on padding."""
 
+import re
+import string
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer, normalizers, processors
 from torch import Tensor
 
 from pipeline.encoders.pretrained.source import Source, quiet_transformers
@@ -19,6 +22,8 @@ ROWS = 256  # tokens in one pass: attention's cost grows with their square
 def read_tokenizer(source: Source) -> Tokenizer | None:
     if (path := source.find(*VOCABULARIES)) is None:
         return None
+    with suppress(PipelineError):  # an older form may be cached, and this one still on the Hub
+        path = source.find(VOCABULARIES[0]) or path
     if path.name != VOCABULARIES[0]:
         return _converted(source)
     return Tokenizer.from_str(path.read_text("utf-8-sig"))
@@ -30,16 +35,29 @@ def _converted(source: Source) -> Tokenizer:
         found = quiet_transformers().AutoTokenizer.from_pretrained(
             source.folder or source.name, trust_remote_code=False
         )
-        if hasattr(found, "backend_tokenizer"):
-            return found.backend_tokenizer
-        from transformers.convert_slow_tokenizer import convert_slow_tokenizer
-
-        return convert_slow_tokenizer(found)
+        return (
+            _siglip(found) if type(found).__name__ == "SiglipTokenizer" else found.backend_tokenizer
+        )
     except (ImportError, OSError) as error:
         raise PipelineError(
             f"'{source.name}' has no tokenizer.json, and its tokenizer cannot be converted "
             f"({type(error).__name__}). Add that file, or pip install sentencepiece protobuf."
         ) from error
+
+
+def _siglip(slow: Any) -> Tokenizer:
+    """transformers saves SigLIP's as a SentencePiece model only, and has no converter for it."""
+    from transformers.convert_slow_tokenizer import SpmConverter
+
+    class Converter(SpmConverter):
+        handle_byte_fallback = True
+
+    made, end = Converter(slow).converted(), (slow.eos_token, slow.eos_token_id)
+    marks = Regex(f"[{re.escape(string.punctuation)}]")
+    plain = [normalizers.Replace(marks, ""), normalizers.Replace(Regex(r"\s+"), " ")]
+    made.normalizer = normalizers.Sequence([*plain, normalizers.Strip(), made.normalizer])
+    made.post_processor = processors.TemplateProcessing(f"$A {end[0]}", special_tokens=[end])
+    return made
 
 
 def as_tensor(tokenizer: Tokenizer, longest: int, words: int) -> Tensor:
