@@ -25,7 +25,7 @@ def extract(as_json: bool, **given: Any) -> dict[str, Any]:
     """Cache a frozen encoder's features. A second run computes only what is new or damaged.
 
     \b
-    Examples:
+    Example:
       pipeline extract --images coco/
       pipeline extract --images coco/ --backbone siglip
     """

@@ -71,7 +71,7 @@ def reconcile(
     """
     result = dict(entries)
     for origin, (names, changed) in _shared(entries, index, stored).items():
-        gone = not Path(origin).is_file() and not any(_exists(origin, n) for n in names[:100])
+        gone = _is_gone(origin, names)
         if changed and not (gone and 2 * len(changed) < len(names)):
             raise _refusal(origin, changed)
         if not gone:  # a copy: the names stay with the original, where an edit is still an edit
@@ -94,9 +94,8 @@ def vanished(entries: Mapping[str, Entry], index: Mapping[str, Entry]) -> list[s
     for name, old in index.items():
         if name in entries:
             continue
-        if (cell := CELL.fullmatch(name)) and tables.get(
-            (old.origin, cell[1]), old.stamp
-        ) != old.stamp:
+        table = old.origin, name.rpartition("#")[0]
+        if CELL.fullmatch(name) and tables.get(table, old.stamp) != old.stamp:
             names.append(name)
         elif (name in endings or old.key in keys) and not _exists(old.origin, name):
             # Where its whole folder is away, the path and the content must both agree.
@@ -138,12 +137,17 @@ def _shared(
 def _clashes(
     entries: Mapping[str, Entry], index: Mapping[str, Entry], stored: Container[str]
 ) -> dict[str, list[str]]:
-    """By origin, the names that mean other pictures in a folder that is not a version of this."""
+    """By origin, the names that are taken by a folder that is no version of this one."""
     return {
-        origin: changed
+        origin: names
         for origin, (names, changed) in _shared(entries, index, stored).items()
         if 2 * len(changed) >= len(names)
+        or (2 * len(names) < len(entries) and not _is_gone(origin, names))
     }
+
+
+def _is_gone(origin: str, names: list[str]) -> bool:
+    return not Path(origin).is_file() and not any(_exists(origin, name) for name in names[:100])
 
 
 def _refusal(origin: str, names: list[str]) -> PipelineError:

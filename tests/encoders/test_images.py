@@ -11,7 +11,7 @@ from PIL import Image
 
 import pipeline
 from pipeline.encoders import images
-from pipeline.encoders.images import BadImageError, decode
+from pipeline.encoders.images import BadImageError, picture_of
 from tests.support.project import TINY, invoke, ok, picture, write_pictures
 
 GREY = np.arange(256, dtype=np.uint8).reshape(8, 32)
@@ -46,7 +46,7 @@ def png(width, height, depth, rows):
 )
 def test_every_mode_gives_the_same_picture(mode, format):
     decoded = np.asarray(
-        decode(
+        picture_of(
             saved(Image.fromarray(GREY).convert(mode), format, quality=98)
             if format in ("JPEG", "WEBP")
             else saved(Image.fromarray(GREY).convert(mode), format)
@@ -66,7 +66,7 @@ def test_sixteen_bit_files_use_the_range_of_their_data(top):
         saved(Image.fromarray(deep), "TIFF"),
         colour,
     ):
-        assert np.array_equal(np.asarray(decode(content))[..., 1], GREY)
+        assert np.array_equal(np.asarray(picture_of(content))[..., 1], GREY)
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "WEBP"])
@@ -74,20 +74,20 @@ def test_exif_rotation(format):
     exif, upright = Image.Exif(), picture(0)
     exif[0x0112] = 6
     content = saved(upright.rotate(90, expand=True), format, exif=exif, lossless=True)
-    assert np.array_equal(decode(content), upright)
+    assert np.array_equal(picture_of(content), upright)
 
 
 def test_transparency_is_laid_on_white():
     ink = Image.new("RGBA", (2, 1), (0, 0, 0, 0))
     ink.putpixel((0, 0), (0, 0, 0, 255))
-    assert np.asarray(decode(saved(ink, "PNG"))).tolist() == [[[0] * 3, [255] * 3]]
+    assert np.asarray(picture_of(saved(ink, "PNG"))).tolist() == [[[0] * 3, [255] * 3]]
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [10_001, 60_000])
 def test_an_oversized_image_is_refused_from_its_header(side):
     with pytest.raises(BadImageError, match=f"{images.MAX_PIXELS:,} pixels"):
-        decode(png(side, side, 8, [b""]))
+        picture_of(png(side, side, 8, [b""]))
 
 
 def test_a_messy_folder():
