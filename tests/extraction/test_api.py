@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ SMALL = {"backbone": "resnet18", "weights": "random", "stage": 2, "size": 32}
 def test_it_returns_failures_takes_a_choice_and_leaves_the_process_alone(capsys, request):
     write_pictures("images", 9)
     Path("images/bad.png").write_text("no picture")
-    request.addfinalizer(lambda threads=torch.get_num_threads(): torch.set_num_threads(threads))
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
     before = dict(os.environ), torch.random.get_rng_state().tolist()
     result = extract(Path("images"), Path("a.zarr"), only=lambda names: names[1:], **SMALL)
@@ -30,7 +31,8 @@ def test_it_returns_failures_takes_a_choice_and_leaves_the_process_alone(capsys,
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"stage": 5}, {"size": "64"}, {"precision": "half"}, {"backbone": "vgg"}, {"workers": 0}]
+    "wrong",
+    [{"stage": 5}, {"size": "64"}, {"precision": "half"}, {"backbone": "vgg"}, {"workers": 0}],
 )
 def test_keywords_are_checked_as_options_are(wrong):
     write_pictures("images", 1)

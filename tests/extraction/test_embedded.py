@@ -39,7 +39,7 @@ print(result["extracted"], state() == before)
 
 
 def write_table(path, contents, form="struct", group=3, **columns):
-    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
     table = pa.table({**columns, "image": [FORMS[form](content) for content in contents]})
     pq.write_table(table, path, row_group_size=group)
 

@@ -91,6 +91,8 @@ def test_a_folder_whose_name_is_not_utf8():
     write_pictures(f"{folder}/{folder}", 1)
     store = f"{folder}/{folder}.zarr"
     for extracted in (1, 0):
-        assert ok("extract", *TINY, "--images", folder, "--features", store)["extracted"] == extracted
+        assert (
+            ok("extract", *TINY, "--images", folder, "--features", store)["extracted"] == extracted
+        )
     ((name, entry),) = FeatureStore(store).index.items()
     assert content_key(read_picture(entry.origin, name)) == entry.key
