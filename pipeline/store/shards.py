@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,7 @@ Wanted = list[tuple[int, NDArray]]  # positions in a shard, and where each image
 REMOTE_READERS = 32
 ROWS_A_THREAD = 8  # on a disk, fewer are not worth waking a thread for
 LONGEST_RUN = 16  # neighbouring rows fetched in one request
+KEPT_BYTES = 128 << 20  # of remote `ranges`: they are small, yet would be half of all requests
 
 
 def rows_of(keys: Sequence[str], coded: Coded) -> Iterator[Row]:
@@ -62,6 +64,10 @@ class ShardReader:
     def __init__(self, folder: Folder, layout: Layout, sizes: Mapping[str, int]) -> None:
         self._folder, self._layout, self._sizes = folder, layout, sizes
         self._spans: dict[str, NDArray] = {}
+        self._kept: dict[str, bytes] = {}
+        small = [name for name in sizes if folder.local is None and name.startswith("ranges/")]
+        totals = zip(small, accumulate(sizes[name] for name in small), strict=True)
+        self._to_keep = {name for name, total in totals if total <= KEPT_BYTES}
 
     def read(self, rows: Sequence[int]) -> tuple[list[NDArray], list[str]]:
         """Each array's rows, and the damaged files. If there are any, the rows are worthless."""
@@ -105,10 +111,17 @@ class ShardReader:
         """Fetch a file's index, unless it is damaged."""
         length = chunks.index_bytes(self._layout.shard_rows)
         try:
-            content = self._folder.read_range(name, max(0, self._sizes[name] - length), length)
+            if name in self._to_keep:
+                self._kept[name] = self._folder.read(name)
+            content = self._range(name, max(0, self._sizes[name] - length), length)
             self._spans[name] = chunks.decode_index(content)
         except (chunks.DamageError, FileNotFoundError, ValueError):
             return
+
+    def _range(self, name: str, start: int, length: int) -> bytes:
+        if name in self._kept:
+            return self._kept[name][start : start + length]
+        return self._folder.read_range(name, start, length)
 
     def _fill(self, tasks: Sequence[tuple[str, Wanted]]) -> list[str]:
         damaged = []
@@ -126,6 +139,6 @@ class ShardReader:
         first, end = min(spans)[0], sum(max(spans))
         if end > self._sizes[name]:
             raise chunks.DamageError
-        content = self._folder.read_range(name, first, end - first)
+        content = self._range(name, first, end - first)
         for (start, length), (_, target) in zip(spans, wanted, strict=True):
             chunks.decode_chunk(content[start - first : start - first + length], target)

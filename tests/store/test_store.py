@@ -18,7 +18,7 @@ from pipeline.encoders.encoder import Encoder
 from pipeline.encoders.images import resized
 from pipeline.encoders.resnet.weights import load_weights
 from pipeline.encoders.spec import Import
-from pipeline.store import layout
+from pipeline.store import layout, writer
 from pipeline.store.catalogue import Entry
 from pipeline.store.coding import encode
 from pipeline.store.folder import open_folder
@@ -96,12 +96,12 @@ def test_whatever_is_written_reads_back(tmp_path_factory, lengths, storage, scal
     for visit in lengths:
         with writing(
             open_folder(path), layout.Layout(2, Import(3, 5, None, storage), 2, None)
-        ) as writer:
+        ) as adding:
             for length in visit:
                 name = str(len(written))
                 written[name] = torch.randn(length, 3) * scale
-                writer.add([name], encode(written[name][None], storage))
-                writer.name({name: Entry(name, "", "")})
+                adding.add([name], encode(written[name][None], storage))
+                adding.name({name: Entry(name, "", "")})
     store = FeatureStore.open(path)
     assert set(store.images) == set(written)
     names = [*reversed(written), *written]
@@ -174,7 +174,37 @@ def test_damage_is_never_read_is_named_and_is_mended(sharded, file, damage):
     assert relative_error(everything(), sharded) < 0.01
 
 
-@pytest.mark.parametrize("file", [layout.INDEX, layout.WEIGHTS, "shards/00000001.parquet"])
+def test_deep_damage_in_a_large_store_is_mended_as_verify_advises(sharded, monkeypatch):
+    monkeypatch.setattr(writer, "HASHED_BYTES", 1)
+    flip(Path("features.zarr/features/c.0.0.0"))
+    os.utime("features.zarr/features/c.0.0.0", (0, 0))
+    assert counts(*EXTRACT) == (0, 10)
+    with pytest.raises(PipelineError) as refusal:
+        everything()
+    advice = json.loads(invoke("verify", "--json").stdout)["mend"]
+    assert advice in str(refusal.value)
+    assert "drop-damaged" not in invoke(*advice.split("`")[1].split()[1:]).stdout
+    assert counts(*EXTRACT) == (4, 6)
+    assert ok("verify")["ok"]
+
+
+def test_a_changed_description_is_noticed_and_mended(sharded):
+    group = Path("features.zarr/zarr.json")
+    text = group.read_text()
+    for old, new in (('"size": 32', '"size": 64'), ('"format": 2', '"format": 1'), ("}", "")):
+        assert old in text
+        group.write_text(text.replace(old, new))
+        with pytest.raises(PipelineError, match=r"zarr\.json is missing, changed"):
+            everything()
+        assert "zarr.json" in invoke("verify").stdout
+        assert counts(*EXTRACT) == (0, 10)
+        assert group.read_text() == text
+
+
+OTHERS = [layout.INDEX, layout.WEIGHTS, layout.GROUP, layout.SPARE, "features/zarr.json"]
+
+
+@pytest.mark.parametrize("file", [*OTHERS, "shards/00000001.parquet"])
 @pytest.mark.parametrize("damage", ["missing", "truncated"])
 def test_the_other_files_are_mended_too(sharded, file, damage):
     DAMAGE[damage](Path("features.zarr", file))
