@@ -1,24 +1,19 @@
 """What dask's scheduling costs, measured where the work itself is as small as it can be."""
 
-import shutil
-from pathlib import Path
-
-from distributed import Client, LocalCluster, get_task_stream
-from PIL import Image
-
+from benchmarks import photos
+from benchmarks.bench import Bench
+from benchmarks.extraction import TRIVIAL
 from benchmarks.processes import pipeline
 
-TRIVIAL = ("--backbone", "resnet18", "--weights", "random", "--stage", 1, "--size", 32)
 WORKERS = 2
 
 
-def scheduling(work: Path, count: int) -> None:
-    folder, store = work / f"dots-{count}", work / "dots.zarr"
-    for number in range(count if not folder.exists() else 0):
-        (folder / str(number // 1000)).mkdir(parents=True, exist_ok=True)
-        dot = Image.new("RGB", (1, 1), tuple(number.to_bytes(3)))
-        dot.save(folder / str(number // 1000) / f"{number}.bmp")
-    shutil.rmtree(store, ignore_errors=True)
+def dask(bench: Bench) -> None:
+    """The idle time of dask's workers, on 200,000 pictures that cost almost nothing."""
+    from distributed import Client, LocalCluster, get_task_stream
+
+    count = bench.images or 200_000
+    folder, store = photos.dots(bench.work, count), bench.fresh("timed.zarr")
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
         LocalCluster(n_workers=WORKERS, threads_per_worker=1, **loopback) as cluster,

@@ -19,6 +19,10 @@ class Timed(NamedTuple):
         return json.loads(self.output)
 
 
+def peak_bytes(usage: Any) -> int:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def python(*arguments: object, until: str | None = None) -> Timed:
     """With `until`, stop the process at its first message that starts so."""
     began, messages = time.perf_counter(), []
@@ -36,10 +40,10 @@ def python(*arguments: object, until: str | None = None) -> Timed:
         _, status, usage = os.wait4(process.pid, 0)
         if status and not stopped:
             raise SystemExit(f"{' '.join(command)} failed:\n{''.join(messages)}")
+        if until and not stopped:
+            raise SystemExit(f"{' '.join(command)} never said '{until}'.")
         output.seek(0)
-        return Timed(
-            (stopped or time.perf_counter()) - began, usage.ru_maxrss * 1024, output.read()
-        )
+        return Timed((stopped or time.perf_counter()) - began, peak_bytes(usage), output.read())
 
 
 def pipeline(*arguments: object, until: str | None = None) -> Timed:
