@@ -12,7 +12,7 @@ from pipeline.cli.options import DEFAULT_RUN, PATH, show
 @click.command("eval")
 @options.split
 @options.run(None)
-@options.data
+@options.questions
 @options.features(None)
 @click.option("--results", type=PATH, metavar="FILE", help="Score this file instead of a run.")
 @click.option(
@@ -24,21 +24,12 @@ from pipeline.cli.options import DEFAULT_RUN, PATH, show
 @click.option(
     "--rule", type=click.Choice(["2021", "2016"]), help="[default: the run's own; 2021 for a file]"
 )
+@options.skip_missing
+@options.trust_code
 @click.option("--per-question", is_flag=True, help="Add each question's score.")
 @options.device
 @options.as_json
-def evaluate(
-    split: str,
-    run: Path | None,
-    data: Path | None,
-    features: str | None,
-    results: Path | None,
-    output: Path | None,
-    rule: str | None,
-    per_question: bool,
-    device: str,
-    as_json: bool,
-) -> dict[str, Any]:
+def evaluate(as_json: bool, **given: Any) -> dict[str, Any]:
     """Give the official VQA accuracy of a run, or of anyone's results file.
 
     \b
@@ -46,23 +37,14 @@ def evaluate(
       pipeline eval --split val
       pipeline eval --split val --results theirs.json --rule 2016
     """
-    from eval.scoring import as_table, score_file, score_run
-    from pipeline.runs.folder import Run
+    import pipeline
+    from eval.scoring import as_table
     from pipeline.system.console import say
 
-    if results is None:
-        opened = Run(run or Path(DEFAULT_RUN))
-        result = score_run(opened, split, data, features, output, rule, per_question, device)
-    elif output is not None or not results.exists():
-        raise click.UsageError(
-            f"--results takes an existing file to score, without --output; got {results}. "
-            "To choose where a run's answers are written, use --output alone."
-        )
-    else:
-        result = score_file(results, split, data, run, rule or "2021", per_question)
+    result = pipeline.evaluate(**given)
     show(result, as_json, "" if as_json else as_table(result))
-    if results is None:
-        where = options.unless_default("--run", run or DEFAULT_RUN)
+    if given["results"] is None:
+        where = options.unless_default("--run", given["run"] or DEFAULT_RUN)
         say(f'Next: pipeline report{where}, or pipeline ask IMAGE "QUESTION"{where}')
     return result
 
@@ -98,7 +80,7 @@ def ask(
 @click.argument("runs", nargs=-1, type=PATH, metavar="[RUN]...")
 @options.run(None)
 @options.split
-@options.data
+@options.questions
 @options.features(None)
 @click.option("--images", type=PATH, metavar="DIR", help="The pictures, if they have moved.")
 @options.device
@@ -106,8 +88,9 @@ def ask(
 def report(
     runs: tuple[Path, ...],
     run: Path | None,
-    split: str,
-    data: Path | None,
+    split: str | None,
+    data: tuple[str, ...],
+    columns: str | None,
     features: str | None,
     images: Path | None,
     device: str,
@@ -128,7 +111,9 @@ def report(
     from pipeline.system.devices import claim_device
 
     opened = [Run(path) for path in [*([run] if run else []), *runs] or [Path(DEFAULT_RUN)]]
-    done = [evaluate_run(each, split, data, features, claim_device(device)) for each in opened]
+    done = [
+        evaluate_run(each, split, data, features, claim_device(device), columns) for each in opened
+    ]
     rows, analysis = compare(done), analyse(done[0], images)
     page = opened[0].path / ("report.html" if len(rows) == 1 else "comparison.html")
     write_page(page, analysis, rows)

@@ -1,26 +1,47 @@
-"""Train visual question answering models on cached ResNet features."""
+"""Train visual question answering models on cached image features."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipeline.errors import PipelineError
-    from pipeline.runs.predictor import load_run
-    from pipeline.scoring.accuracy import score
-    from pipeline.store.reader import FeatureStore
-
-__all__ = ["FeatureStore", "PipelineError", "load_run", "score"]
+    from pipeline.dataset import Dataset as Dataset
+    from pipeline.errors import PipelineError as PipelineError
+    from pipeline.extraction.api import extract as extract
+    from pipeline.models.interface import Batch as Batch
+    from pipeline.models.interface import Model as Model
+    from pipeline.models.interface import Output as Output
+    from pipeline.models.interface import WordVectors as WordVectors
+    from pipeline.runs.predictor import load_run as load_run
+    from pipeline.runs.scores import evaluate as evaluate
+    from pipeline.scoring.accuracy import score as score
+    from pipeline.store.reader import FeatureStore as FeatureStore
+    from pipeline.training.api import finetune as finetune
+    from pipeline.training.api import train as train
 
 # Imported on first use, so that `pipeline --help` and scoring do not wait for torch.
 _HOMES = {
+    "Batch": "pipeline.models.interface",
+    "Dataset": "pipeline.dataset",
     "FeatureStore": "pipeline.store.reader",
+    "Model": "pipeline.models.interface",
+    "Output": "pipeline.models.interface",
     "PipelineError": "pipeline.errors",
+    "WordVectors": "pipeline.models.interface",
+    "evaluate": "pipeline.runs.scores",
+    "extract": "pipeline.extraction.api",
+    "finetune": "pipeline.training.api",
     "load_run": "pipeline.runs.predictor",
     "score": "pipeline.scoring.accuracy",
+    "train": "pipeline.training.api",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,72 +1,144 @@
 """Training each variant with each seed, and comparing them."""
 
-import csv
 import hashlib
-import io
 import re
 import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
+import pipeline
 from pipeline.errors import PipelineError
-from pipeline.questions.table import distinct
-from pipeline.runs.evaluation import evaluate_run
+from pipeline.extraction.request import Request, checked
+from pipeline.runs.evaluation import Evaluation, evaluate_on
 from pipeline.runs.folder import Run
-from pipeline.scoring.accuracy import question_scores, summarize
-from pipeline.scoring.intervals import Difference, paired_difference
-from pipeline.system.console import say
-from pipeline.system.files import replacing, write_bytes
+from pipeline.runs.manifest import checksum
+from pipeline.runs.predictor import TrainedRun
+from pipeline.scoring.intervals import paired_difference
+from pipeline.settings import Asked
+from pipeline.system.console import say, silenced
+from pipeline.system.devices import claim_device
+from pipeline.training.defaults import unused, unused_in_attention
 from pipeline.training.distributed import Ranks
-from pipeline.training.train import train_run
+from pipeline.training.finetune import check_tuning, tuning_job
+from pipeline.training.start import Job
+from pipeline.training.train import DataOptions, check_job, train_job, training_job
+from train.ablation_table import Row
 from train.variants import Variant
 
-Row = dict[str, Any]
 
-
-def run_table(
-    variants: list[Variant],
-    shared: dict[str, Any],
-    seeds: range,
-    folder: Path,
-    split: str,
-    data: Path | None,
-    features: str | None,
-    ranks: Ranks,
-) -> list[Row]:
+class Ablation:
     """Each run is an ordinary run, so a repeated command continues where it stopped."""
-    rule, rows, reference = shared.get("rule", "2021"), [], None
-    for variant in variants:
-        accuracies, scores = [], []
-        for seed in seeds:
-            say(f"\n{variant.name}, seed {seed}")
-            path = folder / _folder_name(variant.name) / f"seed-{seed}"
-            train_run(path, shared | variant.changes | {"seed": seed}, data, features, ranks)
-            done = evaluate_run(Run(path), split, data, features, ranks.device)
-            if done.trained_on == len(done.split):
-                raise PipelineError(f"'{split}' was trained on. Compare on another --split.")
-            accuracies.append(summarize(done.split, done.answers, rule)["overall"])
-            scores.append(question_scores(done.split, done.answers, rule))
-        row = {
-            "variant": variant.name,
-            "mean": statistics.mean(accuracies),
-            "std": statistics.stdev(accuracies) if len(seeds) > 1 else None,
-            "published": variant.published,
-            "accuracies": accuracies,
-            "difference": None,
-            "low": None,
-            "high": None,
-        }
-        if reference is None:
-            reference = np.mean(scores, 0)
-        else:
-            images = distinct(done.split.table["image"])[1]
-            gap = paired_difference(np.mean(scores, 0), reference, images)
-            row |= {"difference": gap.mean, "low": gap.low, "high": gap.high}
-        rows.append(row)
-    return rows
+
+    def __init__(
+        self,
+        folder: Path,
+        questions: DataOptions,
+        images: Path | None,
+        split: str,
+        seeds: int,
+        device: str,
+    ) -> None:
+        self._folder, self._questions, self._images = folder, questions, images
+        self._split, self._seeds, self._ranks = split, seeds, Ranks(claim_device(device))
+
+    def run(self, variants: Sequence[Variant]) -> list[Row]:
+        self._check(variants)
+        rows, reference = [], None
+        for variant in variants:
+            accuracies, scores = [], []
+            for path, asked in self._runs(variant):
+                say(f"\n{variant.name}, seed {asked.recipe.seed}")
+                done = self._train(self._job(variant, path, asked))
+                accuracies.append(done.overall)
+                scores.append(done.scores)
+            mean = np.mean(scores, 0)
+            if reference is not None and not done.split.table.equals(reference[0].split.table):
+                raise PipelineError(
+                    f"'{variant.name}' has other '{self._split}' questions than the first."
+                )
+            gap = paired_difference(mean, reference[1], done.units) if reference else None
+            reference = reference or (done, mean)
+            row = {"variant": variant.name, "mean": statistics.mean(accuracies)}
+            row["std"] = statistics.stdev(accuracies) if self._seeds > 1 else None
+            row |= {"published": variant.published, "accuracies": accuracies}
+            rows.append(
+                row | dict(zip(("difference", "low", "high"), gap or [None] * 3, strict=True))
+            )
+        return rows
+
+    def _check(self, variants: Sequence[Variant]) -> None:
+        """Every variant's settings; then, once the stores are made, its data too."""
+        idle = set.intersection(*map(_unused, variants))
+        for variant in variants:
+            with _naming(variant):
+                if own := sorted(idle & variant.shared):
+                    raise PipelineError(f"Every variant would ignore {own[0]}. Leave it out.")
+                if (variant.encoder or variant.tunes) and self._images is None:
+                    raise PipelineError("It needs the pictures. Name their folder with --images.")
+                checked(variant.encoder)
+                for path, asked in self._runs(variant):
+                    if variant.tunes:
+                        check_tuning(path, asked, Request.of(variant.encoder, None))
+                    elif not variant.encoder:
+                        self._check_data(variant, path, asked)
+        for variant in variants:
+            if variant.encoder and not variant.tunes:
+                with _naming(variant):
+                    assert self._images is not None
+                    where: dict[str, Any] = {"device": str(self._ranks.device)} | variant.encoder
+                    pipeline.extract(self._images, self._store(variant), **where)
+                    self._check_data(variant, *self._runs(variant)[0])
+
+    def _check_data(self, variant: Variant, path: Path, asked: Asked) -> None:
+        with silenced():
+            job = self._job(variant, path, asked)
+            check_job(job, self._ranks.device)
+            if self._split in asked.recipe.splits:
+                raise PipelineError(f"'{self._split}' is trained on. Compare on another --split.")
+            if not job.splits.read(self._split).split.answered:
+                raise PipelineError(f"'{self._split}' has no answers. Compare on another --split.")
+
+    def _runs(self, variant: Variant) -> list[tuple[Path, Asked]]:
+        folder, first = self._folder / _folder_name(variant.name), variant.asked.recipe.seed
+        seeds = range(first, first + self._seeds)
+        return [(folder / f"seed-{seed}", variant.asked | Asked({"seed": seed})) for seed in seeds]
+
+    def _store(self, variant: Variant) -> Any:
+        if variant.features or not variant.encoder:
+            return variant.features
+        name = f"{variant.encoder.get('backbone', 'resnet50')}-{checksum(variant.encoder)[:8]}.zarr"
+        return str(self._folder / name)
+
+    def _job(self, variant: Variant, path: Path, asked: Asked) -> Job:
+        if not variant.tunes:
+            return training_job(path, asked, self._questions, self._store(variant))
+        assert self._images is not None
+        request = Request.of(variant.encoder, None)
+        return tuning_job(path, asked, self._questions, self._images, request, self._ranks)
+
+    def _train(self, job: Job) -> Evaluation:
+        train_job(job, self._ranks)
+        model, splits = TrainedRun.of(run := Run(job.path), self._ranks.device, True), job.splits
+        return evaluate_on(run, model, splits.data, splits.read(self._split), [splits.store])
+
+
+def _unused(variant: Variant) -> set[str]:
+    """Where the store will decide the model, only the settings that no model of ours reads."""
+    asked = variant.asked
+    idle = unused(asked.model) | unused_in_attention(asked.attention)
+    return idle if "model" in asked.given else idle - {"sentence_encoder", "glimpses"}
+
+
+@contextmanager
+def _naming(variant: Variant) -> Iterator[None]:
+    try:
+        yield
+    except PipelineError as error:
+        raise PipelineError(f"Variant '{variant.name}': {error}") from None
 
 
 def _folder_name(name: str) -> str:
@@ -74,47 +146,3 @@ def _folder_name(name: str) -> str:
         return name
     digest = hashlib.sha256(name.encode()).hexdigest()[:8]  # names that differ keep their own
     return f"{re.sub(r'[^a-z0-9]+', '_', name.lower())[:50]}.{digest}"
-
-
-def as_table(rows: list[Row]) -> str:
-    width = max(len("variant"), *(len(row["variant"]) for row in rows)) + 2
-    lines = [f"{'variant':<{width}}{'measured':<16}{'difference [95% interval]':<28}published"]
-    for row in rows:
-        measured = f"{row['mean']:.2f}" + ("" if row["std"] is None else f" ± {row['std']:.2f}")
-        gap = "" if row["low"] is None else Difference(row["difference"], row["low"], row["high"])
-        published = "" if row["published"] is None else row["published"]
-        lines.append(f"{row['variant']:<{width}}{measured:<16}{gap!s:<28}{published}")
-    return "\n".join(lines)
-
-
-def write_csv(path: Path, rows: list[Row]) -> None:
-    text, numbers = io.StringIO(), ("mean", "std", "difference", "low", "high", "published")
-    writer = csv.writer(text)
-    writer.writerow(["variant", *numbers])
-    for row in rows:
-        # A spreadsheet would run a name that starts like a formula.
-        name = re.sub(r"^(?=\s*[=+\-@])", "'", row["variant"])
-        writer.writerow([name, *("" if row[key] is None else f"{row[key]:.2f}" for key in numbers)])
-    write_bytes(path, text.getvalue().encode())
-
-
-def write_plot(path: Path, rows: list[Row]) -> None:
-    figure = Figure(figsize=(10, 1.4 + 0.4 * len(rows)), layout="constrained")
-    left, right = figure.subplots(1, 2, sharey=True)
-    places = range(len(rows))
-    left.errorbar([r["mean"] for r in rows], places, xerr=[r["std"] or 0 for r in rows], fmt="o")
-    left.set_yticks(places, [row["variant"] for row in rows], parse_math=False)
-    left.invert_yaxis()
-    left.set_xlabel("accuracy: mean ± standard deviation over seeds")
-    right.axvline(0, color="grey", linewidth=0.8)
-    right.set_xlabel("difference from the first row, with its 95% interval")
-    for place, row in enumerate(rows[1:], 1):
-        right.plot([row["low"], row["high"]], [place] * 2, "C0")
-        right.plot(row["difference"], place, "C0o", label="measured")
-        if None not in (row["published"], rows[0]["published"]):
-            right.plot(row["published"] - rows[0]["published"], place, "C1x", label="published")
-    handles, labels = right.get_legend_handles_labels()
-    if once := dict(zip(labels, handles, strict=True)):
-        right.legend(once.values(), once)
-    with replacing(path) as partial:
-        figure.savefig(partial, format="png", dpi=120)

@@ -5,21 +5,27 @@ from typing import Any
 
 import click
 
+import pipeline
 from pipeline.cli import encoder_options, options
+from pipeline.system.process import tune_memory
 
-settings = options.together(
-    options.data,
+assignments = click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="One setting, from docs/training.md. May be repeated.",
+)
+seed = click.option("--seed", type=int, help="[default: 0]")
+folds = click.option("--folds", type=click.IntRange(2), metavar="K", help="Cross-validate.")
+training = options.together(
+    options.questions,
+    options.skip_missing,
     options.preset,
     click.option("--config", type=options.PATH, metavar="FILE.toml", help="A file of settings."),
-    click.option(
-        "--set",
-        "assignments",
-        multiple=True,
-        metavar="KEY=VALUE",
-        help="One setting, from docs/training.md. May be repeated.",
-    ),
+    assignments,
     click.option("--epochs", type=int, help="Train exactly this many, in all.  [default: derived]"),
-    click.option("--seed", type=int, help="[default: 0]"),
+    seed,
     options.device,
     options.as_json,
 )
@@ -28,18 +34,9 @@ settings = options.together(
 @click.command()
 @options.features(None)
 @options.run()
-@settings
-def train(
-    features: str | None,
-    run: Path,
-    data: Path | None,
-    preset: str | None,
-    config: Path | None,
-    assignments: tuple[str, ...],
-    device: str,
-    as_json: bool,
-    **named: int | None,
-) -> dict[str, Any]:
+@folds
+@training
+def train(as_json: bool, **given: Any) -> dict[str, Any]:
     """Train a model on cached features. The same command continues a run that was stopped.
 
     \b
@@ -48,17 +45,15 @@ def train(
     """
     from pipeline.settings import gather
 
-    requested = gather(preset, config, assignments, **named)
+    gather(given["preset"], given["config"], given["settings"])  # refuses before torch loads
+    tune_memory()
+    result = pipeline.train(**given)
+    if "folds" in result:
+        from pipeline.training.folds import folds_table
 
-    from pipeline.training.distributed import joined
-    from pipeline.training.train import note_other_features, train_run
-
-    with joined(device) as ranks:
-        result = train_run(run, requested, data, features, ranks)
-        if preset is not None:
-            note_other_features(run, preset)
-    following = f"pipeline eval --split val{options.unless_default('--run', run)}"
-    return _report(result, as_json, following) if ranks.leads else result
+        return _show(result, as_json, folds_table(result), None)
+    following = f"pipeline eval{options.unless_default('--run', given['run'])}"
+    return _show(result, as_json, _outcome(result), following)
 
 
 @click.command()
@@ -67,61 +62,55 @@ def train(
 @click.option("--modulation", type=click.Choice(["none", "gamma", "beta"]), help="[default: none]")
 @encoder_options.storage
 @options.run("runs/attention")
-@settings
-def finetune(
-    images: Path,
-    run: Path,
-    data: Path | None,
-    preset: str | None,
-    config: Path | None,
-    assignments: tuple[str, ...],
-    device: str,
-    as_json: bool,
-    **rest: Any,
-) -> dict[str, Any]:
+@training
+def finetune(as_json: bool, **given: Any) -> dict[str, Any]:
     """Train self-attention inside the frozen ResNet, with a model on top.
 
     \b
     Example:
       pipeline finetune --images coco/ --backbone resnet34 --blocks 3:2,4,6
     """
-    from pipeline.settings import gather
+    from pipeline.runs.folder import Run
 
-    named = {key: rest.pop(key) for key in ("blocks", "modulation", "epochs", "seed")}
-    requested = gather(preset, config, assignments, **named)
-
-    from pipeline.extraction.plan import Request
-    from pipeline.training.distributed import joined
-    from pipeline.training.train import finetune_run
-
-    with joined(device) as ranks:
-        result = finetune_run(run, requested, data, images, Request.of(rest, preset), ranks)
-    given = options.unless_default
-    following = f"pipeline eval --split val{given('--run', run)}"
-    if requested.get("modulation", "none") == "none":
-        following += f", or pipeline extract{given('--images', images)}{given('--attention', run)}"
-    return _report(result, as_json, following) if ranks.leads else result
+    tune_memory()
+    result, run, option = pipeline.finetune(**given), given["run"], options.unless_default
+    following, tuning = f"pipeline eval{option('--run', run)}", Run(run).manifest.tuning
+    if tuning is not None and tuning.modulation == "none":
+        store = " --features tuned.zarr" if Path(options.DEFAULT_STORE).exists() else ""
+        following += f"\n  or: pipeline extract{option('--images', given['images'])}"
+        following += f"{option('--attention', run)}{store}"
+    return _show(result, as_json, _outcome(result), following)
 
 
-def _report(result: dict[str, Any], as_json: bool, following: str) -> dict[str, Any]:
-    from pipeline.system.console import say
-
+def _outcome(result: dict[str, Any]) -> str:
     best = result["epochs"][result["best_epoch"] - 1]
     text = f"{result['run']}: kept epoch {best['epoch']} of {len(result['epochs'])}"
     text += "." if best["val_accuracy"] is None else f", val accuracy {best['val_accuracy']:.2f}."
+    if result["left_out"]:
+        text += f" {result['left_out']:,} questions were left out for missing pictures."
     if "gamma" in result:
         gammas = ", ".join(f"{gamma:+.4f} in {block}" for block, gamma in result["gamma"].items())
         text += f"\nSelf-attention has {result['attention_parameters']:,} weights; γ is {gammas}."
-    options.show(result, as_json, text)
-    say(f"Next: {following}")
+    return text
+
+
+def _show(result: dict[str, Any], as_json: bool, text: str, then: str | None) -> dict[str, Any]:
+    from pipeline.system.console import say
+    from pipeline.training.distributed import leads
+
+    if leads():
+        options.show(result, as_json, text)
+        if then:
+            say(f"Next: {then}")
     return result
 
 
 @click.command()
-@click.argument("table", metavar="table1|table2|figure4|FILE.toml")
+@click.argument("table", metavar="TABLE|FILE.toml")
 @click.option("--seeds", type=click.IntRange(1), default=3, help="How many.  [default: 3]")
 @options.split
 @options.features(None)
+@click.option("--images", type=options.PATH, metavar="DIR", help="For variants with an encoder.")
 @click.option(
     "--runs",
     type=options.PATH,
@@ -129,43 +118,54 @@ def _report(result: dict[str, Any], as_json: bool, following: str) -> dict[str, 
     default="runs/ablate",
     help="Where the runs, the CSV and the plot go.  [default: runs/ablate]",
 )
-@settings
+@training
 def ablate(
     table: str,
     seeds: int,
-    split: str,
+    split: str | None,
     features: str | None,
+    images: Path | None,
     runs: Path,
-    data: Path | None,
+    data: tuple[str, ...],
+    columns: str | None,
+    skip_missing: bool,
     preset: str | None,
     config: Path | None,
-    assignments: tuple[str, ...],
+    settings: tuple[str, ...],
     device: str,
     as_json: bool,
     **named: int | None,
 ) -> None:
     """Train a table of variants over several seeds, and compare each with the first.
 
+    The built-in tables are table1, table2 and figure4 of the relation paper, and attention1 and
+    attention2 of the self-attention paper.
+
     \b
     Example:
       pipeline ablate table2 --seeds 3
     """
+    from pipeline.runs.outputs import check_output, record_output
     from pipeline.settings import gather
     from train.variants import load_table
 
-    shared, variants = load_table(table)
-    shared = gather(preset, None, []) | shared | gather(None, config, assignments, **named)
+    variants = load_table(table, preset, gather(None, config, settings, **named), features)
+    files = [runs / f"{Path(table).stem}.{kind}" for kind in ("csv", "png")]
 
-    from pipeline.system.devices import claim_device
-    from pipeline.training.distributed import Ranks
-    from train import ablation
+    from pipeline.training.train import DataOptions
+    from train import ablation_table
+    from train.ablation import Ablation
 
-    first, ranks = shared.get("seed", 0), Ranks(claim_device(device))
-    chosen = range(first, first + seeds)
-    rows = ablation.run_table(variants, shared, chosen, runs, split, data, features, ranks)
-    sheet, plot = (runs / f"{Path(table).stem}.{kind}" for kind in ("csv", "png"))
-    ablation.write_csv(sheet, rows)
-    ablation.write_plot(plot, rows)
-    note = "" if table.endswith(".toml") else "Published figures are the paper's, on VQA v1 val. "
-    text = f"{ablation.as_table(rows)}\n{note}Wrote {sheet} and {plot}."
-    options.show({"variants": rows, "csv": str(sheet), "plot": str(plot)}, as_json, text)
+    for file in files:
+        if not ablation_table.is_earlier_output(file):
+            check_output(file, "an ablation", "--runs")
+    questions = DataOptions(data, columns, skip_missing)
+    rows = Ablation(runs, questions, images, split or "val", seeds, device).run(variants)
+    for file, write in zip(
+        files, (ablation_table.write_csv, ablation_table.write_plot), strict=True
+    ):
+        write(file, rows)
+        record_output(file, "an ablation")
+    note = "" if Path(table).is_file() else "Published figures are the paper's, on VQA's val. "
+    text = f"{ablation_table.as_table(rows)}\n{note}Wrote {files[0]} and {files[1]}."
+    options.show({"variants": rows, "csv": str(files[0]), "plot": str(files[1])}, as_json, text)

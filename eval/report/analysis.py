@@ -15,8 +15,8 @@ from PIL import Image
 from pipeline.encoders.images import BadImageError, content_key, decode, read_image
 from pipeline.errors import PipelineError
 from pipeline.questions.table import distinct
-from pipeline.runs.evaluation import Evaluation
-from pipeline.runs.examples import Examples
+from pipeline.runs.answering import answer_texts, predict
+from pipeline.runs.evaluation import Evaluation, voices_on
 from pipeline.runs.plot import spotlight
 from pipeline.scoring.accuracy import question_scores, summarize
 from pipeline.scoring.intervals import paired_difference
@@ -27,13 +27,13 @@ GALLERY, THUMBNAIL, TYPES, CONFUSIONS, TEXT = 240, 224, 200, 20, 200
 SEED = 0
 
 
-def scores_of(done: Evaluation, rule: str) -> NDArray:
+def scores_of(done: Evaluation, rule: str | None) -> NDArray:
     return question_scores(done.split, done.answers, rule)
 
 
 def analyse(done: Evaluation, images: Path | None) -> dict[str, Any]:
-    run, table = done.model.run, done.split.table
-    rule = run.manifest.recipe.rule
+    run, table = done.run, done.split.table
+    rule = done.rule
     summary, scores = summarize(done.split, done.answers, rule), scores_of(done, rule)
     by_type = {}
     for key, column in (("perAnswerType", "answer_type"), ("perQuestionType", "question_type")):
@@ -47,7 +47,7 @@ def analyse(done: Evaluation, images: Path | None) -> dict[str, Any]:
         "run": str(run.path),
         "split": done.split.name,
         "summary": summary,
-        "trained_on": done.trained_on,
+        "trained_on": done.overlap.questions,
         "history": run.history(),
         "by_type": by_type,
         "confusions": [(a[:TEXT], b[:TEXT], n) for (a, b), n in confusions.most_common(CONFUSIONS)],
@@ -57,17 +57,17 @@ def analyse(done: Evaluation, images: Path | None) -> dict[str, Any]:
     }
 
 
-def _with_other_images(done: Evaluation, rule: str) -> float | None:
+def _with_other_images(done: Evaluation, rule: str | None) -> float | None:
     """The accuracy when each image's questions go to another image of the split."""
-    images = done.examples.images
+    images = done.located.images
     if len(images.keys) < 2:
         return None
     order = np.random.default_rng(SEED).permutation(len(images.keys))
     other = np.empty_like(order)
     other[order] = np.roll(order, 1)  # one cycle, so no image keeps its own questions
     swapped = replace(images, of_question=other[images.of_question])
-    store = done.store if done.model.network.uses_image else None
-    answers = done.model.predict(Examples(done.split.table, swapped, done.model.vocabulary, store))
+    voices = voices_on(done.model, done.located, done.stores, swapped)
+    answers = answer_texts(voices[0].examples, predict(voices, done.model.device).best)
     return summarize(done.split, answers, rule)["overall"]
 
 
@@ -79,10 +79,9 @@ def _gallery(done: Evaluation, scores: NDArray, folder: Path | None) -> list[dic
     rows, cards = order[np.argsort(turn, kind="stable")[:GALLERY]], []
     for some in np.array_split(rows, -(-len(rows) // 16)):
         records = done.split.table.take(some).to_pylist()
-        texts = [record["question"] for record in records]
-        explained = done.model.explain_batch(done.examples.batch(some), texts, 1)
+        explained = done.model.explain_rows(done.voices, some, 1)
         for row, record, explanation in zip(some, records, explained, strict=True):
-            picture = _thumbnail(done, done.examples.images.of_question[row], folder)
+            picture = _thumbnail(done, done.located.images.of_question[row], folder)
             if picture is not None and explanation.attention is not None:
                 picture = spotlight(picture, explanation.attention)
             humans = Counter(answer[:TEXT] for answer in record["answers"]).most_common(10)
@@ -95,8 +94,8 @@ def _gallery(done: Evaluation, scores: NDArray, folder: Path | None) -> list[dic
 
 def _thumbnail(done: Evaluation, number: int, folder: Path | None) -> Image.Image | None:
     """None unless the very picture that was extracted can be found."""
-    name = done.examples.images.names[number]
-    entry = done.store.index[name]
+    name = done.located.images.names[number]
+    entry = done.stores[0].index[name]
     try:
         content = read_image(Path(folder or entry.origin, name))
         if content_key(content) != entry.key:
@@ -117,16 +116,16 @@ def _as_jpeg(picture: Image.Image) -> str:
 def compare(evaluations: Sequence[Evaluation]) -> list[dict[str, Any]]:
     """Each run beside the first, all under the first one's rule."""
     first = evaluations[0]
-    rule, images = first.model.run.manifest.recipe.rule, distinct(first.split.table["image"])[1]
+    rule, images = first.rule, distinct(first.split.table["image"])[1]
     reference, rows = scores_of(first, rule), []
     for done in evaluations:
         if not done.split.table.equals(first.split.table):
             raise PipelineError(
-                f"{first.model.run.path} and {done.model.run.path} have different "
+                f"{first.run.path} and {done.run.path} have different "
                 f"'{first.split.name}' questions. Give both the same with --data."
             )
-        row = {"run": str(done.model.run.path), "history": done.model.run.history()}
+        row = {"run": str(done.run.path), "history": done.run.history()}
         row |= {"overall": summarize(done.split, done.answers, rule)["overall"]}
         gap = None if done is first else paired_difference(scores_of(done, rule), reference, images)
-        rows.append(row | {"difference": gap, "trained_on": done.trained_on})
+        rows.append(row | {"difference": gap, "trained_on": done.overlap.questions})
     return rows

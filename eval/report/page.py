@@ -9,7 +9,7 @@ import jinja2
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from eval.scoring import rule_in_words
+from pipeline.scoring.accuracy import rule_in_words
 from pipeline.system.files import write_bytes
 
 

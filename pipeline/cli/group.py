@@ -9,12 +9,16 @@ from typing import Any
 import click
 
 from pipeline.errors import PipelineError
+from pipeline.system.process import share_cores
 
 COMMANDS = {
-    "extract": ("extract.pictures:extract", "Cache a ResNet's features for a folder of images."),
+    "extract": ("extract.pictures:extract", "Cache an encoder's features for a folder of images."),
     "train": ("train.commands:train", "Train a model on the cached features."),
     "eval": ("eval.commands:evaluate", "Score a run, or a results file, on a split."),
     "ask": ("eval.commands:ask", "Answer a question about a picture."),
+    "predict": ("eval.predict:predict", "Answer a table of questions, into a table."),
+    "serve": ("eval.serve.command:serve", "Answer from a page and a JSON API."),
+    "pack": ("eval.pack:pack", "Write one file that holds all that answering needs."),
     "data": ("pipeline.cli.data:data", "Show how the question files are read."),
     "finetune": ("train.commands:finetune", "Train self-attention inside the frozen ResNet."),
     "report": ("eval.commands:report", "Write an HTML page about a run, or compare runs."),
@@ -44,6 +48,7 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         """Turn whatever the user can mend into one message."""
+        share_cores()
         previous = signal.signal(signal.SIGTERM, _terminate)
         try:
             return super().invoke(ctx)
@@ -87,7 +92,7 @@ def explain(error: Exception) -> str | None:
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="vqa-pipeline")
 def main() -> None:
-    """Train visual question answering models on cached ResNet features.
+    """Train visual question answering models on cached image features.
 
     \b
     Example, in a folder that holds coco/ and vqa/:

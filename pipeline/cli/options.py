@@ -8,9 +8,10 @@ from typing import Any
 
 import click
 
+from pipeline.system.places import DEFAULT_RUN, DEFAULT_STORE
+
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 PATH = click.Path(path_type=Path)
-DEFAULT_STORE, DEFAULT_RUN = "features.zarr", "runs/default"
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -33,15 +34,17 @@ def features(default: str | None = DEFAULT_STORE) -> Decorator:
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-device = click.option("--device", default="auto", help="auto (default), cpu, cuda or cuda:N.")
-split = click.option("--split", default="val", help="train, val, test or test-dev.  [default: val]")
-preset = click.option("--preset", metavar="NAME", help="A row of a paper's table: docs/papers.md.")
-data = click.option(
-    "--data",
-    type=PATH,
-    help="The questions' folder, or one of their files.  [default: that of the run, else vqa/, "
-    "the current folder or the images' folder]",
+device = click.option("--device", default="auto", help="auto (default), cpu, cuda, cuda:N or mps.")
+split = click.option(
+    "--split", help="train, val, test...  [default: the file that --data names; else val]"
 )
+skip_missing = click.option(
+    "--skip-missing", is_flag=True, help="Leave out the questions whose pictures are missing."
+)
+trust_code = click.option(
+    "--trust-code", is_flag=True, help="Import the model that someone else's run names."
+)
+preset = click.option("--preset", metavar="NAME", help="A row of a paper's table: docs/papers.md.")
 questions = together(
     click.option(
         "--data",

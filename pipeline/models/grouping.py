@@ -43,6 +43,10 @@ class Grouping(NamedTuple):
         """(groups, ...) to (members, ...)."""
         return per_group.index_select(0, self.owner)
 
+    def mean(self, packed: Tensor) -> Tensor:
+        """(members, units) to (groups, units)."""
+        return self.pad(packed).sum(1) / self.pad(packed.new_ones(len(packed), 1)).sum(1)
+
     def _slots(self) -> Tensor:
         return torch.add(self.position, self.owner, alpha=self.width)
 
@@ -59,8 +63,9 @@ class Words(NamedTuple):
     tokens: Tensor  # (T,)
     questions: Grouping  # the words of each question
     pairs: Grouping  # for each word, the words of its question
+    unseen: Tensor | None = None  # (T, units): vectors of words new to the run, zero elsewhere
 
     @classmethod
-    def of(cls, tokens: NDArray, lengths: NDArray) -> "Words":
+    def of(cls, tokens: NDArray, lengths: NDArray, unseen: Tensor | None = None) -> "Words":
         pairs = Grouping.of(np.repeat(lengths, lengths))
-        return cls(torch.from_numpy(tokens).long(), Grouping.of(lengths), pairs)
+        return cls(torch.from_numpy(tokens).long(), Grouping.of(lengths), pairs, unseen)

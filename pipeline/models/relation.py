@@ -1,4 +1,4 @@
-"""The two relation encoders.
+"""The relation model: equations 1-15 here, and 16-18 in top_down.py.
 
 Liu, Liu, Fang and Lu, "Language and Visual Relations Encoding for Visual Question Answering".
 tests/support/reference.py has the same equations one question at a time, as the paper has them.
@@ -11,11 +11,29 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.models.grouping import Words
-from pipeline.models.top_down import Related
+from pipeline.models.top_down import Related, TopDownModel
 from pipeline.questions.tokens import MAX_WORDS
 
 # A score that gets no weight. Unlike -inf, it gives no NaN in a filler question with no words.
 ABSENT = -1e30
+
+
+class RelationModel(TopDownModel):
+    reads = (
+        *TopDownModel.reads,
+        *("scales", "word_positions", "masked_attention", "fusion_gate", "attentive_pooling"),
+        *("visual_relations", "top_k"),
+    )
+
+    def question_encoder(self) -> tuple[nn.Module, int]:
+        s = self.settings
+        switches = (s.word_positions, s.masked_attention, s.fusion_gate, s.attentive_pooling)
+        encoder = LanguageRelations(self.shape.word_units, s.scales, *switches)
+        return encoder, encoder.units
+
+    def relation_encoder(self, channels: int) -> nn.Module | None:
+        s = self.settings
+        return VisualRelations(channels, s.top_k) if s.visual_relations else None
 
 
 class PerBranch(nn.Module):

@@ -1,8 +1,14 @@
-"""The question encoder of Anderson et al.'s Bottom-Up and Top-Down model. The rest is top_down."""
+"""Anderson et al.'s Bottom-Up and Top-Down model: a GRU here, and the rest in top_down.py."""
 
 from torch import Tensor, nn
 
 from pipeline.models.grouping import Words
+from pipeline.models.top_down import TopDownModel
+
+
+class UpDownModel(TopDownModel):
+    def question_encoder(self) -> tuple[nn.Module, int]:
+        return RecurrentQuestion(self.shape.word_units), RecurrentQuestion.units
 
 
 class RecurrentQuestion(nn.Module):
@@ -21,5 +27,6 @@ class RecurrentQuestion(nn.Module):
             last.scatter_reduce_(0, questions.owner, questions.position, "amax")
             states = self.gru(padded)[0].to(w.dtype)
             return states.take_along_dim(last[None, :, None], 0)[0], None
-        packed = nn.utils.rnn.pack_padded_sequence(padded, questions.counts(), enforce_sorted=False)
+        lengths = questions.counts().cpu()
+        packed = nn.utils.rnn.pack_padded_sequence(padded, lengths, enforce_sorted=False)
         return self.gru(packed)[1][0], None

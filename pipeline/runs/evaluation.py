@@ -1,49 +1,175 @@
-"""A run's answers to a split, for `eval`, `report` and `ablate`."""
+"""A run's answers to a split, for `eval`, `report`, `ablate`, `fit` and the folds."""
 
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from pipeline.questions.discovery import find_data
-from pipeline.questions.matching import ImageMatcher
-from pipeline.questions.table import Split
-from pipeline.runs.examples import Examples, Images
-from pipeline.runs.folder import RESTORE, TRAINED_ON, Run
+from pipeline.encoders.pretrained.families import BLIP
+from pipeline.encoders.spec import mismatch
+from pipeline.errors import PipelineError, examples
+from pipeline.questions.dataset import DataSet
+from pipeline.questions.table import Split, distinct
+from pipeline.runs import provenance
+from pipeline.runs.answering import Voice, answer_texts, predict
+from pipeline.runs.examples import cache_folders
+from pipeline.runs.folder import TRAINED_ON, Run
+from pipeline.runs.manifest import Manifest
+from pipeline.runs.own_data import chosen_split
 from pipeline.runs.predictor import TrainedRun
-from pipeline.runs.provenance import fingerprints
+from pipeline.runs.sources import Images
+from pipeline.runs.splits import Located
 from pipeline.runs.weights import check_store
+from pipeline.scoring.accuracy import is_official, question_scores, summarize
 from pipeline.store.reader import FeatureStore
 from pipeline.system.console import say
-from pipeline.system.tensors import load_tensors
+
+# Pictures of VQA's train and val, and of Visual Genome, under the names that they come with.
+SEEN_BY_BLIP = (
+    r"(?i)COCO_(train|val)2014_|(^|/)(train|val)201[47]/|VG_100K|visual_?genome|(^|/)gqa/"
+)
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    run: Run
     model: TrainedRun
-    split: Split
-    store: FeatureStore
-    examples: Examples
+    data: DataSet
+    is_own: bool  # whether the data is the run's own
+    located: Located
+    stores: list[FeatureStore]  # each member's
+    voices: list[Voice]
     answers: list[str]
-    trained_on: int  # how many of the questions the run saw in training
+    confidence: NDArray
+    overlap: provenance.Overlap
+    warnings: list[str]
+
+    @property
+    def split(self) -> Split:
+        return self.located.split
+
+    @property
+    def rule(self) -> str | None:
+        return rule_for(self.run.manifest, self.split)
+
+    @cached_property
+    def scores(self) -> NDArray:
+        return question_scores(self.split, self.answers, self.rule)
+
+    @property
+    def overall(self) -> float:
+        return summarize(self.split, self.answers, self.rule)["overall"]
+
+    @property
+    def units(self) -> NDArray:
+        """For each question, what rises and falls with it: its group, or else its picture."""
+        groups, group_of = distinct(self.split.table["group"])
+        alone = np.array([not group for group in groups])[group_of]
+        return np.where(alone, len(groups) + self.located.images.of_question, group_of)
+
+
+def rule_for(manifest: Manifest, split: Split) -> str | None:
+    """A preset's rule is for the official files. None is whatever suits the split."""
+    rule = manifest.recipe.rule
+    return rule if rule != "auto" and (manifest.rule_forced or is_official(split)) else None
+
+
+def open_stores(run: Run, features: str | Sequence[str] | None) -> list[FeatureStore]:
+    """For each member, the first of `features` that fits it; without any, its own."""
+    named = [features] if isinstance(features, str) else list(features or ())
+    addresses = named or [member.store for member, _ in run.members]
+    opened = [FeatureStore.open(address) for address in dict.fromkeys(addresses)]
+    stores = []
+    for member, _ in run.members:
+        fitting = [s for s in opened if not mismatch(member.manifest.identity, s.identity)]
+        if not fitting:
+            check_store(member, opened[-1])
+        stores.append(fitting[0])
+    return stores
+
+
+def voices_on(
+    model: TrainedRun,
+    located: Located,
+    stores: Sequence[FeatureStore],
+    images: Images | None = None,
+) -> list[Voice]:
+    """`images` gives the questions other pictures than their own."""
+    images, sources = images or located.images, []
+    for (member, _), store in zip(model.members, stores, strict=True):
+        if store is not stores[0]:
+            _require(store, images)
+        sources.append((images, store, cache_folders(store, member.path)))
+    return model.voices(located.table, sources)
 
 
 def evaluate_run(
-    run: Run, split_name: str, data: Path | None, features: str | None, device: torch.device
+    run: Run,
+    split: str | None,
+    data: Any,
+    features: str | Sequence[str] | None,
+    device: torch.device,
+    columns: str | Mapping[str, str] | None = None,
+    skip_missing: bool = False,
+    trust_code: bool = False,
 ) -> Evaluation:
-    store = FeatureStore.open(features or run.store)
-    check_store(run, store)
-    split = find_data(run.data_unless(data), store.folders()).read(split_name)
-    images = Images.find(split.table, store, ImageMatcher(store.index))
-    seen = load_tensors(run.path / TRAINED_ON, RESTORE)[0]["fingerprints"].numpy()
-    trained_on = int(np.isin(fingerprints(split.table, images), seen).sum())
-    if trained_on:
-        say(
-            f"WARNING: {run.path} was TRAINED ON {trained_on:,} of the {len(split):,} questions of "
-            f"'{split.name}'. Its score on those measures memory, not accuracy on new questions."
+    """Without a `split`: the file that `data` names, whole; or else val."""
+    model, stores = TrainedRun.of(run, device, trust_code), open_stores(run, features)
+    found, located, is_own = chosen_split(run, stores[0], split, data, columns, skip_missing)
+    return evaluate_on(run, model, found, located, stores, is_own)
+
+
+def evaluate_on(
+    run: Run,
+    model: TrainedRun,
+    data: DataSet,
+    located: Located,
+    stores: list[FeatureStore],
+    is_own: bool = True,
+) -> Evaluation:
+    overlap = provenance.overlap(run.tensors(TRAINED_ON)[0], located.table, located.images)
+    warnings = _warnings(run, located, stores[0], overlap)
+    for warning in warnings:
+        say(f"WARNING: {warning}")
+    voices = voices_on(model, located, stores)
+    found = predict(voices, model.device, model.temperature)
+    answers = answer_texts(voices[0].examples, found.best)
+    parts = (located, stores, voices, answers, found.confidence, overlap, warnings)
+    return Evaluation(run, model, data, is_own, *parts)
+
+
+def _warnings(
+    run: Run, located: Located, store: FeatureStore, overlap: provenance.Overlap
+) -> list[str]:
+    sizes, warnings = (len(located.split), len(located.images.keys)), []
+    if note := provenance.overlap_note(overlap, *sizes, located.split.name):
+        warnings.append(f"{run.path} was {note}")
+    if not run.is_finished():
+        warnings.append(
+            f"{run.path} is unfinished: these are its best weights after {len(run.history())} "
+            "epochs. Repeat its training command to finish it."
         )
-    model = TrainedRun(run, device)
-    features_from = store if model.network.uses_image else None
-    examples = Examples(split.table, images, model.vocabulary, features_from)
-    return Evaluation(model, split, store, examples, model.predict(examples), trained_on)
+    if any(getattr(m.manifest.identity, "family", None) == BLIP for m, _ in run.members):
+        paths = (f"{store.index[name].origin}/{name}" for name in located.images.names)
+        seen = sum(bool(re.search(SEEN_BY_BLIP, path)) for path in paths)
+        if seen or (located.split.kind in ("vqa", "gqa") and located.split.answered):
+            warnings.append(
+                "BLIP was trained on the pictures and questions of VQA v2's train and val and of "
+                "Visual Genome, and these look like theirs. A score on them proves nothing."
+            )
+    return warnings
+
+
+def _require(store: FeatureStore, images: Images) -> None:
+    """A second store must hold the very pictures that the first does."""
+    held = {store.index[name].key for name in store.images}
+    if lacking := [n for n, key in zip(images.names, images.keys, strict=True) if key not in held]:
+        raise PipelineError(
+            f"{store.path} lacks {len(lacking):,} of the pictures: {examples(lacking)}. Extract "
+            "them into it too, or repeat `pipeline fit`."
+        )

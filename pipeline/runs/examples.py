@@ -1,105 +1,115 @@
-"""From a table of questions to batches, grouped by image."""
+"""From questions and a source of features to batches. Training and answering share this."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from pipeline.errors import PipelineError, examples
 from pipeline.models.grouping import Grouping, Words, unroll
-from pipeline.models.network import Batch
-from pipeline.questions.matching import ImageMatcher
+from pipeline.models.interface import Batch
 from pipeline.questions.table import distinct
-from pipeline.store.reader import FeatureStore
-from pipeline.text.vocabulary import Vocabulary
+from pipeline.runs.frozen import Frozen
+from pipeline.runs.sources import Images, Source
+from pipeline.scoring.answer_text import answer_class
+from pipeline.store.coding import Coded
+from pipeline.store.layout import DERIVED
 
 
-@dataclass(frozen=True)
-class Images:
-    """The stored image of each question of a table."""
+class Questions:
+    """Texts and pictures as numbers: what a prior needs to know."""
 
-    names: list[str]
-    keys: list[str]  # distinct, in order of first appearance
-    of_question: NDArray[np.int64]
-
-    @classmethod
-    def find(cls, table: pa.Table, store: FeatureStore, matcher: ImageMatcher) -> "Images":
-        """Stop if any question's image is missing: leaving it out would change every score."""
-        references, reference_of = distinct(table["image"])
-        matched, ready = [matcher.match(reference) for reference in references], set(store.images)
-        if missing := [at for at, name in enumerate(matched) if name not in ready]:
-            mend = (
-                store.why_lacking()
-                if any(matched[at] for at in missing)
-                else f"The store has {len(ready):,} images ({examples(store.images, 2)}). Run "
-                "`pipeline extract` on the folder with the others, or mend the questions."
-            )
-            raise PipelineError(
-                f"{int(np.isin(reference_of, missing).sum()):,} of {len(table):,} questions ask "
-                f"about {len(missing):,} images that are missing from {store.path}: "
-                f"{examples([references[at] for at in missing])}. {mend}"
-            )
-        found = [name for name in matched if name]
-        keys = store.keys(found)
-        names = dict(zip(keys, found, strict=True))
-        numbers = {key: number for number, key in enumerate(names)}
-        of_reference = np.array([numbers[key] for key in keys], np.int64)
-        return cls(list(names.values()), list(names), of_reference[reference_of])
-
-
-class Examples:
-    """Questions as numbers, with the store that has their images."""
-
-    def __init__(
-        self, table: pa.Table, images: Images, vocabulary: Vocabulary, store: FeatureStore | None
-    ) -> None:
-        """Without a `store`, batches have no features."""
-        self.images, self._store = images, store
-        texts, self._text_of = distinct(table["question"])
-        self._tokens, self._lengths = vocabulary.encode(texts)
-        self._starts = np.cumsum(self._lengths) - self._lengths
+    def __init__(self, table: pa.Table, images: Images, source: Source) -> None:
+        self.texts, self.text_of = distinct(table["question"])
+        self.keys, self.image_of, self.source = images.keys, images.of_question, source
 
     def __len__(self) -> int:
-        return len(self._text_of)
+        return len(self.text_of)
 
-    def batch(self, rows: NDArray) -> Batch:
+
+class Offered(NamedTuple):
+    """A batch of multiple-choice questions."""
+
+    batch: Batch
+    slots: Tensor | None  # (B, most) each choice's place among the logits; -1 past a row's last
+
+
+def cache_folders(source: Source, run: Path) -> list[Path]:
+    """Beside the features, where every run shares it; else, as for object storage, in the run."""
+    return [*([source.local / DERIVED] if source.local else []), run / DERIVED]
+
+
+class Examples(Questions):
+    """`table` needs a `question` column, and may have one of `choices`."""
+
+    def __init__(
+        self,
+        table: pa.Table,
+        images: Images,
+        source: Source,
+        frozen: Frozen,
+        folders: Sequence[Path] = (),
+    ) -> None:
+        """What the frozen networks say is cached in the first of `folders` that can be written."""
+        super().__init__(table, images, source)
+        self.images, self.frozen, manifest = images, frozen, frozen.manifest
+        self._choices = table["choices"] if "choices" in table.column_names else None
+        self.has_choices = np.zeros(len(table), bool)
+        if self._choices is not None:
+            self.has_choices = pc.list_value_length(self._choices).to_numpy() > 0
+        vocabulary = frozen.vocabulary
+        new = vocabulary.new_words(self.texts) if manifest.has_pieces else []
+        found = frozen.pieces.vectors(new) if new and frozen.pieces else {}
+        self._unseen = torch.stack([torch.zeros(manifest.word_units), *found.values()])
+        self._tokens, self._lengths = vocabulary.encode(self.texts, list(found))
+        self._starts = np.cumsum(self._lengths) - self._lengths
+        self._sentences = frozen.sentences(self.texts, folders) if frozen.sentences else None
+        self._look = frozen.prior.lookup(self, folders) if frozen.prior else None
+        # A prior's summary is all that a light model without glimpses takes from the picture.
+        self._reads = manifest.model.image and (manifest.model.glimpses or not self._look)
+
+    def batch(self, rows: NDArray, new_answers: Sequence[str] = ()) -> Batch:
         """Neighbouring rows on one image share its features, and all the work on them."""
-        texts, images = self._text_of[rows], self.images.of_question[rows]
-        owner, position = unroll(self._lengths[texts])
-        words = Words.of(self._tokens[self._starts[texts][owner] + position], self._lengths[texts])
+        texts, images = self.text_of[rows], self.image_of[rows]
         firsts = np.flatnonzero(np.diff(images, prepend=-1))
         grouping = Grouping.of(np.diff(firsts, append=len(rows)))
-        if self._store is None:
-            return Batch(words, grouping, None, None)
-        coded, mask = self._store.read_coded([self.images.keys[i] for i in images[firsts]])
-        return Batch(words, grouping, coded, mask)
+        features = mask = summary = priors = None
+        if self._reads:
+            features, mask = self.source.read_coded([self.keys[i] for i in images[firsts]])
+            if extra := self.frozen.manifest.identity.extra:
+                codes, ranges = features
+                features = Coded(codes[:, :-extra], ranges)
+                summary = grouping.spread(Coded(codes[:, -1:], ranges).decode()[:, 0])
+        if self._look is not None:
+            summary, priors = self._look(rows, new_answers)
+        sentences = None if self._sentences is None else self._sentences[texts].float()
+        vectors = self.frozen.answer_vectors(new_answers) if new_answers else None
+        words = self._words(texts)
+        return Batch(words, grouping, features, mask, sentences, summary, priors, vectors)
 
+    def choices(self, rows: NDArray) -> list[list[str]]:
+        return [[]] * len(rows) if self._choices is None else self._choices.take(rows).to_pylist()
 
-def shuffled_plan(
-    images: NDArray, batch_size: int, group_size: int, seed: Sequence[int]
-) -> list[NDArray]:
-    """Every question once. Each image's are dealt into even groups, and the groups shuffled."""
-    random = np.random.default_rng(seed)
-    order = random.permutation(len(images))
-    order = order[np.argsort(images[order], kind="stable")]
-    counts = np.bincount(images)
-    image, position = unroll(counts)
-    groups = -(-counts // group_size)
-    group = (np.cumsum(groups) - groups)[image] + position % groups[image]
-    order = order[np.argsort(random.permutation(groups.sum())[group], kind="stable")]
-    # Even batches: a last one of two questions would take as large a step as a full one.
-    return np.array_split(order, -(-len(order) // batch_size))
+    def offered(self, rows: NDArray) -> Offered:
+        """Either all the rows have choices, or none has."""
+        if not self.has_choices[rows[0]]:
+            return Offered(self.batch(rows), None)
+        listed, vocabulary = self.choices(rows), self.frozen.vocabulary
+        texts = [text for choices in listed for text in choices]
+        numbers, new = vocabulary.answer_numbers(texts), dict[str, tuple[int, str]]()
+        for at in np.flatnonzero(numbers < 0):
+            place = len(vocabulary.answers) + len(new)
+            numbers[at] = new.setdefault(answer_class(texts[at]), (place, texts[at]))[0]
+        slots = Grouping.of(np.array([*map(len, listed)])).pad(torch.from_numpy(numbers), -1)
+        return Offered(self.batch(rows, [text for _, text in new.values()]), slots)
 
-
-def ordered_plan(images: NDArray, batch_size: int, most_images: int) -> list[NDArray]:
-    """Every question once, image after image. Like images are neighbours, for less padding."""
-    order = np.lexsort((images, np.bincount(images)[images]))
-    image_number = np.cumsum(np.diff(images[order], prepend=-1) != 0)
-    plan, start = [], 0
-    while start < len(order):
-        limit = int(np.searchsorted(image_number, image_number[start] + most_images))
-        plan.append(order[start : min(start + batch_size, limit)])
-        start += len(plan[-1])
-    return plan
+    def _words(self, texts: NDArray) -> Words:
+        owner, position = unroll(self._lengths[texts])
+        tokens = self._tokens[self._starts[texts][owner] + position]
+        unseen = self._unseen[(-tokens).clip(0)] if tokens.min() < 0 else None
+        return Words.of(tokens.clip(0), self._lengths[texts], unseen)

@@ -1,115 +1,158 @@
 """The run folder: all that is needed to continue a training, or to answer with its model."""
 
 import json
-import os
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
-from pipeline.encoders.spec import Identity
-from pipeline.errors import PipelineError
-from pipeline.settings import AttentionSettings, ModelSettings, Recipe
+from pipeline.errors import PipelineError, examples
+from pipeline.runs.manifest import Average, Manifest, checksum, decode, encode
 from pipeline.system.files import write_json
 
-FORMAT = 2
-# The settings that format 1 lacks, at the values that it was trained with.
-IMPLIED = {"model": {"answer_vectors": False, "word_dropout": 0.0}, "recipe": {"inner_rate": 1.0}}
 MANIFEST, VOCABULARY, METRICS = "run.json", "vocabulary.json", "metrics.jsonl"
 BEST, LAST, WORD_VECTORS = "best.safetensors", "last.safetensors", "word_vectors.safetensors"
-BACKBONE, TRAINED_ON, CACHE = "backbone.safetensors", "trained_on.safetensors", "cache.zarr"
+BACKBONE, TEXT, SENTENCES = "backbone.safetensors", "text.safetensors", "sentences.safetensors"
+PIECES, PRIOR, TRAINED_ON = "pieces.safetensors", "prior.safetensors", "trained_on.safetensors"
+CACHE = "cache.zarr"
+
+REPEAT = "Repeat the command that trained the run to mend it."
+RESTORE = "Restore it from a copy, or delete the run's folder and train again."
 
 
-class Link(msgspec.Struct, frozen=True):
-    """A path that still holds when the run moves alone, or together with its project."""
+class Position(msgspec.Struct):
+    """Batches and dropout follow from the seed and this, so it is all the random state there is."""
 
-    absolute: str
-    relative: str
+    history: list[dict[str, Any]] = msgspec.field(default_factory=list)  # finished epochs
+    step: int = 0  # within the next epoch
+    loss: float = 0.0  # summed over those steps' questions
+    seconds: float = 0.0
 
-    @classmethod
-    def to(cls, target: Path, run: Path) -> "Link":
-        absolute = os.path.abspath(target)  # noqa: PTH100 (links in the path are kept)
-        return cls(absolute, os.path.relpath(absolute, run.absolute()))
+    @property
+    def best_epoch(self) -> int:
+        """The latest of the best; the last one, without validation."""
+        ranked = ((epoch["val_accuracy"] or 0, epoch["epoch"]) for epoch in self.history)
+        return max(ranked, default=(0, 0))[1]
 
-    def follow(self, run: Path) -> Path:
-        near = Path(os.path.normpath(run / self.relative))
-        return near if near.exists() else Path(self.absolute)
+    def finished(self, epochs: int, patience: int) -> bool:
+        """A small val's accuracy moves by luck, so its steadier loss must have stalled too."""
+        done = len(self.history)
+        scores = [epoch["val_accuracy"] for epoch in self.history]
+        if done >= epochs or not patience or not scores or scores[0] is None:
+            return done >= epochs
+        progress, lowest = scores.index(max(scores)) + 1, None
+        for epoch in self.history:
+            loss = epoch.get("val_loss")
+            if loss is not None and (lowest is None or loss < 0.99 * lowest - 0.002):
+                progress, lowest = max(progress, epoch["epoch"]), loss
+        return done - progress >= patience
 
 
-class Tuning(AttentionSettings, frozen=True):
-    """Self-attention in the blocks between the cache's cut and the end of `stage`."""
+class Saved(Protocol):
+    """What answering needs of one model's run, from a folder or from a pack."""
 
-    stage: int = 3
-    weights_source: str = ""
+    path: Path
+    manifest: Manifest
 
+    def has(self, name: str) -> bool: ...
 
-class Manifest(msgspec.Struct, frozen=True):
-    """run.json. Whatever was derived is frozen here, so a resumed run is the same run."""
+    def tensors(self, name: str) -> tuple[dict[str, Any], str]:
+        """A checked file's tensors, not to be changed, and its note."""
 
-    format: int
-    model: ModelSettings
-    recipe: Recipe
-    tuning: Tuning | None
-    requested: list[str]  # the settings that the user gave
-    identity: Identity  # of the store
-    backbone_hash: str | None  # of backbone.safetensors
-    word_units: int
-    data_hash: str
-    data: Link
-    store: Link | str  # a string is an object storage address
+    def vocabulary(self) -> dict[str, list[str]]: ...
 
 
 class Run:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        if not is_run(path):
-            raise PipelineError(
-                f"There is no run at {path}. Make one with `pipeline train`, or name yours with "
-                "--run."
-            )
-        described = self.read_json(MANIFEST)
-        try:
-            if described["format"] > FORMAT:
-                raise PipelineError(
-                    f"{path} has run format {described['format']}, and this release reads up to "
-                    f"{FORMAT}. Upgrade vqa-pipeline."
-                )
-            if described["format"] == 1:
-                described |= {key: described[key] | added for key, added in IMPLIED.items()}
-            self.manifest = msgspec.convert(described, Manifest)
-        except (ValueError, KeyError, TypeError) as error:
-            raise self._damaged(MANIFEST, error) from None
+    """For a run of `fit`, the manifest and the files are those of its first member."""
 
-    def data_unless(self, given: Path | None) -> Path | None:
-        """The user's choice, else the run's own data. None, to search, if that has gone."""
-        own = self.manifest.data.follow(self.path)
-        return given or (own if own.exists() else None)
+    def __init__(self, path: Path) -> None:
+        self.path = self.home = path
+        if not is_run(path):
+            raise PipelineError(_no_run(path))
+        try:
+            found = decode(json.loads((path / MANIFEST).read_bytes()), path)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise PipelineError(f"{path / MANIFEST} is damaged ({error}). {RESTORE}") from None
+        self.average: Average | None = None
+        self.members: Sequence[tuple[Run, float]] = [(self, 1.0)]
+        if isinstance(found, Average):
+            self.average = found
+            self.members = [(Run(path / name), weight) for name, weight in found.members.items()]
+            self.home, found = self.members[0][0].home, self.members[0][0].manifest
+        self.manifest: Manifest = found
+
+    @property
+    def data(self) -> list[tuple[str, Path]]:
+        """The run's own questions, for `find_data`. Empty, to search, if they have gone."""
+        given = [(split, link.follow(self.home)) for split, link in self.manifest.data]
+        return given if all(path.exists() for _, path in given) else []
 
     @property
     def store(self) -> str:
         store = self.manifest.store
-        return store if isinstance(store, str) else str(store.follow(self.path))
+        return store if isinstance(store, str) else str(store.follow(self.home))
+
+    def has(self, name: str) -> bool:
+        return (self.home / name).exists()
+
+    def tensors(self, name: str) -> tuple[dict[str, Any], str]:
+        from pipeline.system.tensors import checked_tensors, load_tensors
+
+        file, manifest = self.home / name, self.manifest
+        if name == BEST and not any(map(self.has, (BEST, METRICS))):
+            raise PipelineError(
+                f"{self.home} has not finished an epoch yet. Repeat its training command."
+            )
+        if name in (BACKBONE, TEXT):
+            text = getattr(manifest.identity, "text", None)
+            expected = manifest.backbone_hash if name == BACKBONE else text
+            return checked_tensors(file, expected, str(file), REPEAT) if expected else {}, ""
+        return load_tensors(file, REPEAT, mapped=name not in (BEST, LAST))
+
+    def vocabulary(self) -> dict[str, list[str]]:
+        file = self.home / VOCABULARY
+        try:
+            described = json.loads(file.read_bytes())
+            if self.manifest.vocabulary_hash not in (None, checksum(described)):
+                raise ValueError("it fails its checksum")
+            return {key: described[key] for key in ("words", "answers")}
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            raise PipelineError(f"{file} is missing or damaged ({error}). {REPEAT}") from None
 
     def history(self) -> list[dict[str, Any]]:
-        file = self.path / METRICS
-        return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+        """The finished epochs, from a checked file. metrics.jsonl is a copy for other programs."""
+        with suppress(PipelineError, ValueError, KeyError, TypeError):
+            return list(json.loads(self.tensors(BEST)[1])["history"])
+        with suppress(PipelineError, ValueError):
+            return msgspec.json.decode(self.tensors(LAST)[1], type=Position).history
+        epochs: list[dict[str, Any]] = []
+        with suppress(OSError, ValueError, RecursionError):
+            epochs.extend(map(json.loads, (self.home / METRICS).read_bytes().splitlines()))
+        return epochs
 
-    def read_json(self, name: str) -> Any:
-        try:
-            return json.loads((self.path / name).read_bytes())
-        except (OSError, ValueError) as error:
-            raise self._damaged(name, error) from None
-
-    def _damaged(self, name: str, error: Exception) -> PipelineError:
-        return PipelineError(f"{self.path / name} is damaged ({error}). {RESTORE}")
-
-
-RESTORE = "Restore it from a copy, or train again into another --run."
+    def is_finished(self) -> bool:
+        return all(
+            Position(run.history()).finished(recipe.epochs, recipe.patience)
+            for run, _ in self.members
+            for recipe in [run.manifest.recipe]
+        )
 
 
 def is_run(path: Path) -> bool:
     return (path / MANIFEST).is_file()
 
 
-def write_manifest(path: Path, manifest: Manifest) -> None:
-    write_json(path / MANIFEST, msgspec.to_builtins(manifest))
+def _no_run(path: Path) -> str:
+    if (path / "candidates").is_dir():
+        return f"{path} is unfinished. Repeat its `pipeline fit` command to continue it."
+    if any((path / name).exists() for name in (BEST, LAST)):
+        return f"{path / MANIFEST} is missing. {RESTORE}"
+    if inside := sorted(file.parent for file in path.glob(f"*/{MANIFEST}")):
+        return f"{path} is not a run, but holds some: {examples(inside)}. Name one with --run."
+    return f"There is no run at {path}. Make one with `pipeline train`, or name yours with --run."
+
+
+def write_manifest(path: Path, manifest: Manifest | Average) -> None:
+    write_json(path / MANIFEST, encode(manifest))

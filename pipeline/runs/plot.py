@@ -14,7 +14,7 @@ from pipeline.errors import PipelineError
 from pipeline.system.files import replacing
 
 if TYPE_CHECKING:
-    from pipeline.runs.predictor import Explanation
+    from pipeline.runs.explanation import Explanation
 
 FORMATS = ("png", "jpg", "jpeg", "webp", "pdf", "svg")
 LONGEST_SIDE = 900

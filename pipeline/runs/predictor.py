@@ -1,241 +1,257 @@
-"""Answering questions. Validation, `eval` and `ask` all come through `answer_batch`."""
+"""A trained run as the one predictor: over a store's features, or over pictures themselves."""
 
-import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from PIL import Image
 
 from pipeline.encoders.encoder import Encoder
-from pipeline.encoders.images import (
-    BadImageError,
-    decode,
-    pixels_of,
-    read_image,
-    resized,
-    upright_rgb,
-)
+from pipeline.encoders.images import BadImageError, pixels_of, read_image
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
-from pipeline.models.grouping import Grouping, Words
-from pipeline.models.network import Batch, Network, Output
-from pipeline.questions.tokens import question_problem, tokenize
-from pipeline.runs.examples import Examples, ordered_plan
-from pipeline.runs.folder import Run
-from pipeline.runs.weights import backbone_weights, best_weights, build_network, load_vocabulary
-from pipeline.store.coding import encode
-from pipeline.system.console import Progress
+from pipeline.questions.table import TEXTS
+from pipeline.questions.tokens import question_problem
+from pipeline.runs.answering import Voice, batch_limits, plan_for, score_batches
+from pipeline.runs.examples import Examples
+from pipeline.runs.explanation import Answer, Explanation, Picture, explanations
+from pipeline.runs.folder import Run, Saved
+from pipeline.runs.frozen import Frozen
+from pipeline.runs.sources import Encoded, Images, Source
+from pipeline.runs.trust import require_trust
+from pipeline.runs.weights import backbone_weights, best_model
+from pipeline.store.coding import Coded, encode
+from pipeline.system.console import silenced
 from pipeline.system.devices import choose_device
-from pipeline.system.prefetch import prefetched
+from pipeline.system.prefetch import map_tensors
 
-Picture = str | os.PathLike[str] | Image.Image
-
-
-def batch_limits(network: Network, device: torch.device) -> tuple[int, int]:
-    """The most questions, and the most images, to answer at once."""
-    questions, images = (1024, 256) if device.type == "cuda" else (256, 32)
-    images = max(1, images * 196 // max(196, math.prod(network.grid or ())))  # large maps
-    return images if network.modulated else questions, images
+Choices = Sequence[str] | Sequence[Sequence[str]] | None
+PICTURES_TOGETHER = 4
 
 
-def answer_batch(network: Network, batch: Batch, device: torch.device) -> Output:
-    with torch.no_grad():
-        return network.eval()(batch.to(device))
+class Seen(NamedTuple):
+    """One picture, ready for any number of questions: its features under each of the encoders."""
 
-
-def predict(
-    network: Network, examples: Examples, device: torch.device, share: slice = slice(None)
-) -> NDArray[np.int64]:
-    """The number of each question's best answer; -1 outside this process's `share` of batches."""
-    plan = ordered_plan(examples.images.of_question, *batch_limits(network, device))[share]
-    best, numbers = [], np.full(len(examples), -1)
-    with (
-        Progress("Answering", sum(map(len, plan)), "questions") as progress,
-        closing(prefetched(examples.batch, plan, device)) as batches,
-    ):
-        for batch in batches:
-            logits = answer_batch(network, batch, device).logits
-            best.append(torch.where(logits.isfinite().all(1), logits.argmax(1), -1))
-            progress.advance(len(logits))
-    if plan:
-        found = numbers[np.concatenate(plan)] = torch.cat(best).cpu().numpy()
-        if (found < 0).any():
-            raise PipelineError(
-                "The model's scores are not finite. Train a new run with a lower "
-                "--set learning_rate, or with --set precision=fp32."
-            )
-    return numbers
-
-
-class Answer(dict):
-    """`answer` and `probability`, as keys (the form that --json prints) and as attributes."""
-
-    @property
-    def answer(self) -> str:
-        return self["answer"]
-
-    @property
-    def probability(self) -> float:
-        return self["probability"]
-
-
-class Explanation(NamedTuple):
-    """The answers to one question, and where the model looked. None marks a part that it lacks."""
-
-    question: str
-    answers: list[Answer]
-    words: list[str]
-    attention: NDArray | None  # (rows, columns), summing to 1
-    word_weights: dict[str, NDArray] | None  # for each scale, (words,)
-    related: NDArray | None  # (rows, columns): the relations of the most attended location
-
-    def plot(self, image: Picture, path: str | os.PathLike[str]) -> None:
-        """Draw the maps over `image`, the picture that was asked about, into a file."""
-        from pipeline.runs.plot import draw
-
-        if (
-            not isinstance(image, Image.Image)
-            and Path(path).exists()
-            and Path(path).samefile(image)
-        ):
-            raise PipelineError(f"The plot would replace the picture {image}. Choose another name.")
-        draw(Path(path), open_picture(image), self)
+    features: tuple[Coded, ...]
 
 
 class TrainedRun:
-    """A run's best model. It needs nothing outside the run's folder."""
+    """A run's best model, or a weighted sum of several. It needs nothing outside the run."""
 
-    def __init__(self, run: Run, device: torch.device) -> None:
-        self.run, self.device = run, device
-        weights = best_weights(run)
-        self.vocabulary = load_vocabulary(run)
-        with torch.random.fork_rng([]):  # loading a run must not move a caller's random stream
-            self.network = build_network(run, self.vocabulary, device)
-        self.network.load_state_dict(weights)
+    def __init__(
+        self,
+        members: Sequence[tuple[Saved, float]],
+        device: torch.device,
+        temperature: float | None = None,
+        trust_code: bool = False,
+    ) -> None:
+        """Without a `temperature`, that of the first member calibrates the probabilities."""
+        self.members, self.device = members, device
+        for run, _ in members:
+            require_trust(run.path, run.manifest.model.model, trust_code)
+        self.models, temperatures = zip(
+            *(best_model(run, device) for run, _ in members), strict=True
+        )
+        self.temperature: float = temperature or temperatures[0]
+        self.frozen = [Frozen(run, device) for run, _ in members]
+        self.network, self.vocabulary = self.models[0], self.frozen[0].vocabulary
 
-    def predict(self, examples: Examples) -> list[str]:
-        return [self.vocabulary.answers[n] for n in predict(self.network, examples, self.device)]
+    @classmethod
+    def of(cls, run: Run, device: torch.device, trust_code: bool = False) -> "TrainedRun":
+        return cls(
+            run.members, device, run.average.temperature if run.average else None, trust_code
+        )
+
+    def voices(
+        self, table: pa.Table, sources: Sequence[tuple[Images, Source, Sequence[Path]]]
+    ) -> list[Voice]:
+        """`sources` has each member's pictures, their features, and its folders for caches."""
+        parts = zip(self.models, self.frozen, self.members, sources, strict=True)
+        return [
+            Voice(model, Examples(table, images, source, frozen, folders), weight)
+            for model, frozen, (_, weight), (images, source, folders) in parts
+        ]
+
+    def explain_rows(self, voices: Sequence[Voice], rows: NDArray, top: int) -> list[Explanation]:
+        explained: dict[int, Explanation] = {}
+        with closing(
+            score_batches(voices, self.device, plan_for(voices, self.device, rows))
+        ) as all_:
+            for scored in all_:
+                found = explanations(scored, voices, self.temperature, top)
+                explained |= zip(scored.rows.tolist(), found, strict=True)
+        return [explained[row] for row in rows.tolist()]
+
+    @cached_property
+    def specs(self) -> list[Extraction]:
+        """The members' distinct encoders."""
+        found: list[Extraction] = []
+        for run, _ in self.members:
+            if not isinstance(spec := run.manifest.identity, Extraction):
+                raise PipelineError(
+                    f"{run.path} was trained on imported features, so it has no network to see a "
+                    "new picture with. Import that picture's features, and use `pipeline eval`."
+                )
+            found += [spec] * (spec not in found)
+        return found
+
+    @cached_property
+    def encoders(self) -> list[Encoder | None]:
+        """One for each of `specs`; None where no member looks at the picture."""
+        looking = [run for run, _ in self.members if run.manifest.model.image]
+        users = ([run for run in looking if run.manifest.identity == spec] for spec in self.specs)
+        return [
+            Encoder(spec, backbone_weights(runs[0]), self.device) if runs else None
+            for spec, runs in zip(self.specs, users, strict=True)
+        ]
+
+    def see(self, pictures: Sequence[Picture | bytes]) -> list[Seen | str]:
+        """Each picture's features, rounded as in a store; or the reason why it cannot be used."""
+        specs, results = self.specs, list[Seen | str]()
+        for start in range(0, len(pictures), PICTURES_TOGETHER):
+            decoded = [_decoded(one, specs) for one in pictures[start : start + PICTURES_TOGETHER]]
+            good = [pixels for pixels in decoded if not isinstance(pixels, str)]
+            coded = map(_coded, self.encoders, zip(*good, strict=True)) if good else ()
+            seen = map(Seen, zip(*coded, strict=True))
+            results += [pixels if isinstance(pixels, str) else next(seen) for pixels in decoded]
+        return results
+
+    def answer(
+        self,
+        seen: Sequence[Seen],
+        questions: Sequence[str],
+        choices: Sequence[Sequence[str]] | None = None,
+        top: int = 5,
+    ) -> list[Explanation]:
+        """For pairs that have been checked. Repeat one `Seen` for questions on one picture."""
+        if not questions:
+            return []
+        keys, listed = [str(id(one)) for one in seen], choices or [[]] * len(questions)
+        images = Images.of(keys, keys, np.arange(len(keys)))
+        table = pa.table({"question": questions, "choices": pa.array(listed, TEXTS)})
+        sources = []
+        for run, _ in self.members:
+            at = self.specs.index(run.manifest.identity)  # type: ignore[arg-type]
+            sources.append((images, Encoded({str(id(s)): s.features[at] for s in seen}), ()))
+        with silenced():
+            return self.explain_rows(self.voices(table, sources), np.arange(len(keys)), top)
 
     @overload
-    def ask(self, image: Picture, question: str, top: int = ...) -> list[Answer]: ...  # type: ignore[overload-overlap]
+    def ask(  # type: ignore[overload-overlap]
+        self, image: Picture, question: str, top: int = ..., choices: Choices = ...
+    ) -> list[Answer]: ...
 
     @overload
     def ask(
-        self, image: Picture | Sequence[Picture], question: str | Sequence[str], top: int = ...
+        self,
+        image: Picture | Sequence[Picture],
+        question: str | Sequence[str],
+        top: int = ...,
+        choices: Choices = ...,
     ) -> list[list[Answer]]: ...
 
     def ask(
-        self, image: Picture | Sequence[Picture], question: str | Sequence[str], top: int = 5
+        self,
+        image: Picture | Sequence[Picture],
+        question: str | Sequence[str],
+        top: int = 5,
+        choices: Choices = None,
     ) -> list[Answer] | list[list[Answer]]:
         """The best answers, best first. Given a list of either, one such list for each pair."""
-        answers = [explained.answers for explained in self.explain(image, question, top)]
+        answers = [explained.answers for explained in self.explain(image, question, top, choices)]
         return answers[0] if _is_picture(image) and isinstance(question, str) else answers
 
     def explain(
-        self, image: Picture | Sequence[Picture], question: str | Sequence[str], top: int = 5
+        self,
+        image: Picture | Sequence[Picture],
+        question: str | Sequence[str],
+        top: int = 5,
+        choices: Choices = None,
     ) -> list[Explanation]:
         """One explanation for each pair. A single image or question goes with all the others."""
-        pictures: list[Picture] = [image] if _is_picture(image) else list(image)  # type: ignore[arg-type, list-item]
-        questions = [question] * len(pictures) if isinstance(question, str) else list(question)
-        pictures *= len(questions) if _is_picture(image) else 1
-        if len(pictures) != len(questions):
-            raise PipelineError(f"Got {len(pictures)} images for {len(questions)} questions.")
-        for text in questions:
+        explained = {}
+        for row, outcome in self._outcomes(image, question, top, choices):
+            if outcome.error:
+                raise PipelineError(outcome.error)
+            explained[row] = outcome
+        return [explained[row] for row in sorted(explained)]
+
+    def predict(
+        self,
+        image: Picture | Sequence[Picture],
+        question: str | Sequence[str],
+        choices: Choices = None,
+    ) -> list[dict[str, Any]]:
+        """As `ask`, but a bad picture or question only marks its own row."""
+        rows = {row: found.as_row() for row, found in self._outcomes(image, question, 2, choices)}
+        return [rows[row] for row in sorted(rows)]
+
+    def _outcomes(
+        self, image: Any, question: str | Sequence[str], top: int, choices: Choices
+    ) -> Iterator[tuple[int, Explanation]]:
+        """Picture by picture, so that each is encoded once and few are held."""
+        pictures, questions, listed = _pairs(image, question, choices)
+        rows_of: dict[object, list[int]] = {}
+        for row, (picture, text) in enumerate(zip(pictures, questions, strict=True)):
             if problem := question_problem(text):
-                raise PipelineError(f"Cannot ask '{text[:60]}': {problem}.")
-        numbers: dict[object, int] = {}
-        sameness = (id(p) if isinstance(p, Image.Image) else os.fspath(p) for p in pictures)
-        of_question = np.array([numbers.setdefault(key, len(numbers)) for key in sameness], int)
-        explained: dict[int, Explanation] = {}
-        for rows in ordered_plan(of_question, *batch_limits(self.network, self.device)):
-            firsts = np.flatnonzero(np.diff(of_question[rows], prepend=-1))
-            images = Grouping.of(np.diff(firsts, append=len(rows)))
-            texts = [questions[row] for row in rows]
-            batch = self._batch([pictures[row] for row in rows[firsts]], texts, images)
-            explained |= zip(rows.tolist(), self.explain_batch(batch, texts, top), strict=True)
-        return [explained[row] for row in range(len(questions))]
-
-    def explain_batch(self, batch: Batch, questions: Sequence[str], top: int) -> list[Explanation]:
-        manifest = self.run.manifest
-        output = answer_batch(self.network, batch, self.device)
-        logits = output.logits.float().cpu()
-        # Binary cross-entropy learns each answer's own chance, so those need not sum to 1.
-        chances = logits.sigmoid() if manifest.recipe.loss == "binary" else logits.softmax(1)
-        ranked = logits.argsort(dim=1, descending=True, stable=True)[:, :top].tolist()
-        scales = [str(scale) for scale in manifest.model.scales] or ["mean"]
-        grid, explained = self.network.grid or (-1, 1), []
-        for at, question in enumerate(questions):
-            words, attention, by_scale, related = tokenize(question), None, None, None
-            if output.attention is not None:
-                attention = output.attention[at].cpu().numpy().reshape(grid)
-                if output.relations is not None:
-                    image = at if self.network.modulated else int(batch.images.owner[at])
-                    row = output.relations[image, int(attention.argmax())]
-                    related = row.float().cpu().numpy().reshape(grid)
-            if output.word_weights is not None:
-                weights = output.word_weights[at, :, : len(words)].cpu().numpy()
-                by_scale = dict(zip(scales, weights, strict=True))
-            answers = [
-                Answer(answer=self.vocabulary.answers[n], probability=float(chances[at, n]))
-                for n in ranked[at]
-            ]
-            explained.append(Explanation(question, answers, words, attention, by_scale, related))
-        return explained
-
-    def _batch(self, pictures: Sequence[Picture], questions: list[str], images: Grouping) -> Batch:
-        identity, words = self._extraction, Words.of(*self.vocabulary.encode(questions))
-        pixels = np.stack([_pixels(picture, identity) for picture in pictures])
-        if not self.network.uses_image:
-            return Batch(words, images, None, None)
-        # Through the store's rounding too, so that `ask` sees what `eval` sees.
-        return Batch(words, images, encode(self._encoder(pixels), identity.storage), None)
-
-    @property
-    def _extraction(self) -> Extraction:
-        if not isinstance(self.run.manifest.identity, Extraction):
-            raise PipelineError(
-                f"{self.run.path} was trained on imported features, so it has no network to see a "
-                "new picture with. Import that picture's features, and use `pipeline eval`."
-            )
-        return self.run.manifest.identity
-
-    @cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(self._extraction, backbone_weights(self.run), self.device)
+                yield row, Explanation(text, error=f"Cannot ask '{text[:60]}': {problem}.")
+            else:
+                same = id(picture) if isinstance(picture, Image.Image) else os.fspath(picture)
+                rows_of.setdefault(same, []).append(row)
+        groups, step = list(rows_of.values()), batch_limits(self.network, self.device)[1]
+        for some in (groups[start : start + step] for start in range(0, len(groups), step)):
+            seen_by: dict[int, Seen] = {}
+            for rows, seen in zip(some, self.see([pictures[r[0]] for r in some]), strict=True):
+                if isinstance(seen, Seen):
+                    seen_by |= dict.fromkeys(rows, seen)
+                    continue
+                error = f"Cannot use the image {pictures[rows[0]]}: {seen}."
+                yield from ((row, Explanation(questions[row], error=error)) for row in rows)
+            asked = ([questions[row] for row in seen_by], [listed[row] for row in seen_by])
+            yield from zip(seen_by, self.answer([*seen_by.values()], *asked, top), strict=True)
 
 
 def _is_picture(value: object) -> bool:
     return isinstance(value, str | os.PathLike | Image.Image)
 
 
-def open_picture(picture: Picture) -> Image.Image:
-    if isinstance(picture, Image.Image):
-        return upright_rgb(picture)
-    with _naming(picture):
-        return decode(read_image(Path(picture)))
+def _pairs(image: Any, question: Any, choices: Any) -> tuple[list[Any], list[str], list[list[str]]]:
+    pictures = [image] if _is_picture(image) else list(image)
+    questions = [question] * len(pictures) if isinstance(question, str) else list(question)
+    pictures *= len(questions) if _is_picture(image) else 1
+    if len(pictures) != len(questions):
+        raise PipelineError(f"Got {len(pictures)} images for {len(questions)} questions.")
+    listed = [] if choices is None else list(choices)
+    if not any(isinstance(one, list | tuple) for one in listed):  # one list for every pair
+        listed = [listed] * len(questions)
+    if isinstance(choices, str) or len(listed) != len(questions):
+        raise PipelineError("Give one list of choices, or one such list for each question.")
+    return pictures, questions, [[str(choice) for choice in one or ()] for one in listed]
 
 
-def _pixels(picture: Picture, identity: Extraction) -> NDArray:
-    if isinstance(picture, Image.Image):
-        return resized(upright_rgb(picture), identity.size)
-    with _naming(picture):
-        return pixels_of(read_image(Path(picture)), identity.size, identity.preprocessing)
-
-
-@contextmanager
-def _naming(picture: Picture) -> Iterator[None]:
+def _decoded(picture: Picture | bytes, specs: Sequence[Extraction]) -> list[NDArray] | str:
     try:
-        yield
+        given = picture if isinstance(picture, bytes | Image.Image) else read_image(Path(picture))
+        return [pixels_of(given, spec) for spec in specs]
     except BadImageError as error:
-        raise PipelineError(f"Cannot use the image {picture}: {error}.") from None
+        return str(error)
 
 
-def load_run(path: str | os.PathLike[str], device: str = "auto") -> TrainedRun:
-    return TrainedRun(Run(Path(path)), choose_device(device))
+def _coded(encoder: Encoder | None, pixels: Sequence[NDArray]) -> list[Coded]:
+    if encoder is None:
+        return [Coded(torch.empty(0), None)] * len(pixels)
+    coded = encode(encoder(np.stack(pixels)), encoder.spec.storage)
+    return list(map_tensors(torch.Tensor.cpu, coded).split(1))
+
+
+def load_run(
+    path: str | os.PathLike[str], device: str = "auto", trust_code: bool = False
+) -> TrainedRun:
+    return TrainedRun.of(Run(Path(path)), choose_device(device), trust_code)

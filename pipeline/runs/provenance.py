@@ -1,16 +1,28 @@
-"""Recognising questions that a run was trained on, whatever split they now stand in."""
+"""Recognising questions and pictures that a run was trained on, wherever they now stand."""
 
 import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import torch
 from numpy.typing import NDArray
 
 from pipeline.questions.table import distinct
-from pipeline.runs.examples import Images
+from pipeline.runs.sources import Images
+from pipeline.system.tensors import Tensors
 
 
-def _hashes(texts: list[str]) -> NDArray[np.uint64]:
+class Overlap(NamedTuple):
+    """How much of a split was also trained on."""
+
+    questions: int
+    images: int | None  # runs of formats 1 and 2 did not record them
+
+
+def _hashes(texts: Sequence[str]) -> NDArray[np.uint64]:
     digests = (hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts)
     return np.frombuffer(b"".join(digests), "<u8")
 
@@ -20,6 +32,43 @@ def column_hashes(column: pa.ChunkedArray) -> NDArray[np.uint64]:
     return _hashes(texts)[text_of]
 
 
-def fingerprints(table: pa.Table, images: Images) -> NDArray[np.int64]:
+def fingerprints(questions: pa.ChunkedArray, images: Images) -> NDArray[np.int64]:
     """A hash of each question's text with its image's content."""
-    return (column_hashes(table["question"]) ^ _hashes(images.keys)[images.of_question]).view("<i8")
+    return (column_hashes(questions) ^ _hashes(images.keys)[images.of_question]).view("<i8")
+
+
+def _plain(questions: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Without letter case, spacing or punctuation, but for the signs and points of numbers."""
+    folded = pc.utf8_lower(pc.utf8_normalize(questions, "NFKC"))
+    return pc.replace_substring_regex(folded, r"([-./]\d)|[\pP\pZ\s]", r"\1")
+
+
+def record(table: pa.Table, images: Images) -> Tensors:
+    seen = {"questions": fingerprints(_plain(table["question"]), images)}
+    seen["images"] = _hashes(images.keys).view("<i8")
+    return {name: torch.from_numpy(np.unique(hashes)) for name, hashes in seen.items()}
+
+
+def overlap(seen: Tensors, table: pa.Table, images: Images) -> Overlap:
+    def count(hashes: NDArray, name: str) -> int:
+        return int(np.isin(hashes, seen[name].numpy()).sum())
+
+    if "questions" not in seen:
+        return Overlap(count(fingerprints(table["question"], images), "fingerprints"), None)
+    questions = count(fingerprints(_plain(table["question"]), images), "questions")
+    return Overlap(questions, count(_hashes(images.keys).view("<i8"), "images"))
+
+
+def overlap_note(found: Overlap, questions: int, images: int, split: str) -> str | None:
+    if found.questions:
+        also = "" if found.images is None else f" and {found.images:,} of its {images:,} pictures"
+        return (
+            f"TRAINED ON {found.questions:,} of the {questions:,} questions of '{split}'{also}. "
+            "The score on those measures memory, not accuracy on new questions."
+        )
+    if found.images:
+        return (
+            f"trained on {found.images:,} of the {images:,} pictures of '{split}', with other "
+            "questions. Expect a lower score on new pictures."
+        )
+    return None

@@ -1,6 +1,6 @@
 """The words that a model reads and the answers that it can give."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,13 +12,15 @@ from numpy.typing import NDArray
 
 from pipeline.questions.table import distinct, flat_answers
 from pipeline.questions.tokens import tokenize
+from pipeline.scoring.answer_text import answer_class
 
 UNKNOWN = "<unknown>"  # word 0. There is no padding word: batches are packed.
 
 
-def answer_class(answer: str) -> str:
-    """Only letter case and spacing merge answers. The scorer's steps would merge A+ with A-."""
-    return " ".join(answer.casefold().split())
+def _words_of(questions: Sequence[str]) -> set[str]:
+    # No token spans a space, so each distinct piece between spaces is tokenised once.
+    pieces = set(chain.from_iterable(map(str.split, questions)))
+    return {word for piece in pieces for word in tokenize(piece)}
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,7 @@ class Vocabulary:
     @classmethod
     def of(cls, table: pa.Table, most_answers: int) -> "Vocabulary":
         """Every word, and the most frequent answers, each in its most frequent spelling."""
-        # No token spans a space, so each distinct piece between spaces is tokenised once.
-        pieces = set(chain.from_iterable(map(str.split, distinct(table["question"])[0])))
-        words = sorted({word for piece in pieces for word in tokenize(piece)})
+        words = sorted(_words_of(distinct(table["question"])[0]))
         spellings, codes = distinct(flat_answers(table)[0])
         totals: Counter[str] = Counter()
         shown: dict[str, str] = {}
@@ -48,20 +48,32 @@ class Vocabulary:
     def _numbers(self) -> dict[str, int]:
         return {word: number for number, word in enumerate(self.words)}
 
-    def encode(self, questions: Sequence[str]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
-        """All the questions' word numbers end to end, and each question's length."""
+    def new_words(self, questions: Sequence[str]) -> list[str]:
+        return sorted(_words_of(questions) - self._numbers.keys())
+
+    def encode(
+        self, questions: Sequence[str], new: Sequence[str] = ()
+    ) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+        """All the questions' word numbers end to end, and each question's length.
+
+        The `new` words count down from -1.
+        """
+        numbers = ChainMap(self._numbers, {word: -at for at, word in enumerate(new, 1)})
         known: dict[str, list[int]] = {}
         tokens: list[int] = []
         ends = [0]
         for question in questions:
             for piece in question.split():
                 if piece not in known:
-                    known[piece] = [self._numbers.get(word, 0) for word in tokenize(piece)]
+                    known[piece] = [numbers.get(word, 0) for word in tokenize(piece)]
                 tokens += known[piece]
             ends.append(len(tokens))
         return np.array(tokens, np.int32), np.diff(ends)
 
+    @cached_property
+    def _classes(self) -> dict[str, int]:
+        return {answer_class(answer): at for at, answer in reversed([*enumerate(self.answers)])}
+
     def answer_numbers(self, answers: Sequence[str]) -> NDArray[np.int64]:
         """-1 for an answer that the model cannot give."""
-        numbers = {answer_class(answer): number for number, answer in enumerate(self.answers)}
-        return np.array([numbers.get(answer_class(answer), -1) for answer in answers], np.int64)
+        return np.array([self._classes.get(answer_class(a), -1) for a in answers], np.int64)

@@ -1,71 +1,68 @@
 """Pretrained word vectors: MiniLM's or GloVe by name, or any file in GloVe's text format."""
 
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
-from safetensors import safe_open
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from pipeline.errors import PipelineError
 from pipeline.questions.tokens import MAX_WORDS, tokenize
 from pipeline.system.console import say
 from pipeline.system.hub import fetch
+from pipeline.text.pieces import Pieces
 from pipeline.text.vocabulary import Vocabulary
 
 WORD_UNITS = 300
 RANDOM_SCALE = 0.4  # the spread of GloVe's own values
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GLOVE = {"glove": "glove.6B", "glove.6b": "glove.6B", "glove.840b": "glove.840B.300d"}
 
 
-def initial_vectors(vocabulary: Vocabulary, source: str, seed: int) -> tuple[Tensor, Tensor]:
+class Vectors(NamedTuple):
+    words: Tensor
+    answers: Tensor
+    pieces: Pieces | None  # gives vectors to words outside the vocabulary
+
+
+def answer_words(answer: str) -> list[str]:
+    return tokenize(answer)[:MAX_WORDS] or [answer]
+
+
+def check_source(source: str) -> None:
+    if source.lower() not in ("minilm", "none", *GLOVE):
+        _locate(source)
+
+
+def initial_vectors(vocabulary: Vocabulary, source: str, seed: int) -> Vectors:
     """A vector for each question word, and for each answer the mean of its words' vectors.
 
-    They are pretrained where the source has the word, and random elsewhere. Unknown words get zero.
+    They are pretrained where the source has the word, and random elsewhere. Word 0 gets zero.
     """
-    asked = vocabulary.words
-    parts = [tokenize(answer)[:MAX_WORDS] or [answer] for answer in vocabulary.answers]
-    words, found = list(dict.fromkeys(chain(asked, *parts))), {}
+    asked, parts = vocabulary.words, [*map(answer_words, vocabulary.answers)]
+    words, found, pieces = list(dict.fromkeys(chain(asked, *parts))), {}, None
     if source.lower() == "minilm":
-        found = _minilm(words[1:])
+        pieces = Pieces.of_minilm(RANDOM_SCALE)
+        found = pieces.vectors(words[1:])
     elif source.lower() != "none":
-        found = read_vectors(_locate(source), set(words))
+        read = read_vectors(_locate(source), set(words))
+        found = {word: torch.from_numpy(vector) for word, vector in read.items()}
     units = len(next(iter(found.values()))) if found else WORD_UNITS
     random = torch.Generator().manual_seed(seed)
     vectors = torch.randn(len(words), units, generator=random) * RANDOM_SCALE
     number_of = {word: number for number, word in enumerate(words)}
     for word, vector in found.items():
-        vectors[number_of[word]] = torch.from_numpy(vector)
+        vectors[number_of[word]] = vector
     vectors[0] = 0
     if found:
         known = len(found.keys() & asked)
         say(f"{source} has vectors for {known:,} of {len(asked) - 1:,} words.")
     answers = [vectors[[number_of[word] for word in part]].mean(0) for part in parts]
-    return vectors[: len(asked)], torch.stack(answers)
-
-
-def _minilm(words: Sequence[str]) -> dict[str, np.ndarray]:
-    """The mean of each word's pieces in MiniLM's embedding table. Its encoder is not used."""
-    mend = "train from random word vectors with --set word_vectors=none"
-    tokenizer = Tokenizer.from_file(str(fetch(MINILM, "tokenizer.json", mend)))
-    tokenizer.no_padding()
-    with safe_open(fetch(MINILM, "model.safetensors", mend), "np") as file:
-        table = file.get_tensor("embeddings.word_embeddings.weight")
-    table = table - table.mean(0)
-    table *= RANDOM_SCALE / table.std()
-    unknown, found = tokenizer.token_to_id("[UNK]"), {}
-    for word in words:
-        pieces = tokenizer.encode(word, add_special_tokens=False).ids
-        if pieces and unknown not in pieces:
-            found[word] = table[pieces].mean(0)
-    return found
+    return Vectors(vectors[: len(asked)], torch.stack(answers), pieces)
 
 
 def _locate(source: str) -> Path:
@@ -74,7 +71,7 @@ def _locate(source: str) -> Path:
         return fetch("stanfordnlp/glove", f"{GLOVE[source.lower()]}.zip", mend)
     if not Path(source).expanduser().is_file():
         raise PipelineError(
-            f"There is no word vector file '{source}'. word_vectors takes a file, none, minilm,  "
+            f"There is no word vector file '{source}'. word_vectors takes a file, none, minilm, "
             f"{', '.join(GLOVE)}."
         )
     return Path(source).expanduser()

@@ -3,17 +3,19 @@
 from typing import Any
 
 from pipeline.encoders.resnet.attention import SelfAttention
-from pipeline.runs.weights import best_weights
+from pipeline.models.top_down import TopDownModel
+from pipeline.runs.folder import BEST
 from pipeline.training.loop import Trainer
 
 
 def describe_attention(trainer: Trainer) -> dict[str, Any]:
     """Its size, and each layer's γ. A modulated γ is the mean over a batch of questions."""
     network = trainer.state.network.eval()
-    network.load_state_dict(best_weights(trainer.run))
+    assert isinstance(network, TopDownModel)
+    network.load_state_dict(trainer.run.tensors(BEST)[0])
     rows = trainer.plan(1)[0]
     words = trainer.examples.batch(rows).to(trainer.ranks.device).words
-    state, _ = network.question(network.embedding(words.tokens), words)
+    state, _ = network.question(network.embedding(words), words)
     layers = {
         name.split(".")[2]: layer
         for name, layer in network.named_modules()

@@ -3,101 +3,116 @@
 import copy
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 import torch
 
 from pipeline.errors import PipelineError
-from pipeline.models.network import Network
-from pipeline.runs.folder import BEST, LAST, METRICS, RESTORE, Run
-from pipeline.system.devices import release_freed_memory
+from pipeline.models.interface import Model
+from pipeline.runs.folder import BEST, LAST, METRICS, Position, Run
+from pipeline.runs.weights import load_state
+from pipeline.system.console import say
 from pipeline.system.files import write_bytes
-from pipeline.system.tensors import load_tensors, prefixed, save_tensors, under
-
-
-class Position(msgspec.Struct):
-    """Batches and dropout follow from the seed and this, so it is all the random state there is."""
-
-    history: list[dict[str, Any]] = msgspec.field(default_factory=list)  # finished epochs
-    step: int = 0  # within the next epoch
-    loss: float = 0.0  # summed over those steps' questions
-    seconds: float = 0.0
-
-    @property
-    def best_epoch(self) -> int:
-        """The latest of the best; the last one, without validation."""
-        ranked = ((epoch["val_accuracy"] or 0, epoch["epoch"]) for epoch in self.history)
-        return max(ranked, default=(0, 0))[1]
-
-    def finished(self, epochs: int, patience: int) -> bool:
-        done = len(self.history)
-        scores = [epoch["val_accuracy"] for epoch in self.history]
-        if done >= epochs or not patience or not scores or scores[0] is None:
-            return done >= epochs
-        return done - (scores.index(max(scores)) + 1) >= patience
+from pipeline.system.tensors import Tensors, prefixed, save_tensors, under
+from pipeline.training.distributed import Ranks
+from pipeline.training.event_log import log_epochs
+from pipeline.training.optimiser import Optimiser
 
 
 class State:
-    """The network, its running average, the optimiser and the position."""
+    """The network, its running average, the best of those so far, the optimiser and the position.
 
-    def __init__(self, run: Run, network: Network, initialize: Callable[[Network], None]) -> None:
-        """`initialize` is called unless there is a checkpoint to load."""
-        self._path, recipe = run.path, run.manifest.recipe
-        self.network, self.position = network, Position()
-        if not (run.path / LAST).exists():
-            initialize(network)
+    The checkpoint holds all of it. The best weights' file and the logs are copies made from it.
+    """
+
+    def __init__(
+        self, run: Run, network: Model, prepare: Callable[[Model], None], ranks: Ranks
+    ) -> None:
+        """`prepare` is called unless there is a checkpoint to load."""
+        self._run, self._recipe = run, run.manifest.recipe
+        self.network, self.position, self._best = network, Position(), Tensors()
+        saved = self._read()
+        ranks.on_leader(lambda: None)  # so that no rank reads what the leader goes on to write
+        if saved is None:
+            prepare(network)
         #: The network that is validated and kept.
-        self.average = copy.deepcopy(network) if recipe.average_steps else network
-        inner = network.inner_parameters()
-        outer = [p for p in network.parameters() if all(p is not other for other in inner)]
-        shares = ((outer, 1), (inner, recipe.inner_rate))  # of the learning rate
-        groups: list[dict[str, Any]] = [{"params": p, "share": share} for p, share in shares]
-        self.optimizer: torch.optim.Optimizer
-        if recipe.optimizer == "amsgrad":
-            self.optimizer = torch.optim.Adam(groups, amsgrad=True, fused=True)
-        else:
-            self.optimizer = torch.optim.Adamax(groups, foreach=True)
-        if (run.path / LAST).exists():
-            self._load()
-        elif (run.path / BEST).exists():
-            raise PipelineError(
-                f"{run.path / LAST} is missing, so the run cannot continue, and starting over "
-                f"would replace its best weights. {RESTORE}"
-            )
+        self.average = copy.deepcopy(network) if self._recipe.average_steps else network
+        self.optimiser = Optimiser(network, self._recipe)
+        self._logged = 0  # epochs
+        if saved:
+            load_state(network, under("network.", saved), run)
+            if self.average is not network:
+                load_state(self.average, under("average.", saved), run)
+            self.optimiser.load(under("optimizer.", saved))
 
-    def _load(self) -> None:
-        tensors, note = load_tensors(self._path / LAST, RESTORE)
-        self.position = msgspec.json.decode(note, type=Position)
-        self.network.load_state_dict(under("network.", tensors))
-        if self.average is not self.network:
-            self.average.load_state_dict(under("average.", tensors))
-        name_of = {parameter: name for name, parameter in self.network.named_parameters()}
-        names = [name_of[p] for group in self.optimizer.param_groups for p in group["params"]]
-        moments = {at: under(f"optimizer.{name}/", tensors) for at, name in enumerate(names)}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+    def _read(self) -> Tensors | None:
+        """The checkpoint; nothing, for a finished run that has lost it; or None, to start over."""
+        run, recipe, best = self._run, self._recipe, Tensors()
+        with suppress(PipelineError):
+            best = run.tensors(BEST)[0]
+        with suppress(PipelineError, ValueError):
+            saved, note = run.tensors(LAST)
+            position = msgspec.json.decode(note, type=Position)
+            kept = under("best.", saved)
+            if not kept and self._is_best(position):
+                kept = under("average." if recipe.average_steps else "network.", saved)
+            if kept or best or not position.history:  # format 2 kept no copy of the best
+                self.position, self._best = position, kept or best
+                return saved
+        if not best:
+            if any(map(run.has, (BEST, LAST, METRICS))):
+                say(f"The weights in {run.path} are missing or damaged, so training starts over.")
+            return None
+        self.position, self._best = Position(run.history()), best
+        if not self.position.finished(recipe.epochs, recipe.patience):
+            raise PipelineError(
+                f"{run.path / LAST} is missing or damaged, so the run cannot continue. Its best "
+                f"weights still answer. To start over, delete {run.path / BEST} too."
+            )
+        return {}
+
+    @staticmethod
+    def _is_best(position: Position) -> bool:
+        return position.step == 0 and position.best_epoch == len(position.history)
 
     def is_finite(self) -> bool:
         return bool(torch.stack([p.sum() for p in self.network.parameters()]).isfinite().all())
 
+    def close_epoch(self, record: dict[str, Any]) -> None:
+        position = self.position
+        position.history.append(record)
+        position.step, position.loss, position.seconds = 0, 0.0, 0.0
+        if self._is_best(position):
+            self._best = {k: v.detach().clone() for k, v in self.average.state_dict().items()}
+
     def save(self) -> None:
-        release_freed_memory()  # so that the file's bytes do not come on top of the activations'
         tensors = prefixed("network.", self.network.state_dict())
         if self.average is not self.network:
             tensors |= prefixed("average.", self.average.state_dict())
-        for name, parameter in self.network.named_parameters():
-            tensors |= prefixed(f"optimizer.{name}/", self.optimizer.state[parameter])
-        save_tensors(self._path / LAST, tensors, msgspec.json.encode(self.position).decode())
+        if not self._is_best(self.position):
+            tensors |= prefixed("best.", self._best)
+        tensors |= prefixed("optimizer.", self.optimiser.state)
+        save_tensors(self._run.path / LAST, tensors, msgspec.json.encode(self.position).decode())
         self.publish()
 
     def publish(self) -> None:
-        """Bring the best weights and the log up to the checkpoint. The log comes last, so one
-        that is behind shows that a crash fell in between."""
-        position, log = self.position, self._path / METRICS
-        lines = "".join(json.dumps(epoch) + "\n" for epoch in position.history).encode()
-        if not lines or (log.exists() and log.read_bytes() == lines):
+        """Bring the copies up to the checkpoint, which also mends them."""
+        history, epoch, path = self.position.history, self.position.best_epoch, self._run.path
+        if not history:
             return
-        if position.step == 0 and position.best_epoch == len(position.history):
-            note = json.dumps({"epoch": position.best_epoch})
-            save_tensors(self._path / BEST, self.average.state_dict(), note)
-        write_bytes(log, lines)
+        temperature = history[epoch - 1].get("temperature")
+        note = json.dumps({"epoch": epoch, "temperature": temperature, "history": history})
+        if self._published() != note:
+            save_tensors(path / BEST, self._best, note)
+        lines = "".join(json.dumps(record) + "\n" for record in history).encode()
+        if not (self._run.has(METRICS) and (path / METRICS).read_bytes() == lines):
+            log_epochs(path, history[self._logged :] or history)
+            write_bytes(path / METRICS, lines)
+        self._logged = len(history)
+
+    def _published(self) -> str | None:
+        with suppress(PipelineError):
+            return self._run.tensors(BEST)[1]
+        return None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pipeline.models.grouping import Grouping, Words
-from pipeline.models.network import Batch
+from pipeline.models.interface import Batch
 from pipeline.store.coding import Coded
 from pipeline.training.targets import BatchTargets, TrainBatch
 
@@ -33,8 +33,8 @@ class Capacity(NamedTuple):
     masked: int
 
     @classmethod
-    def of(cls, lesson: TrainBatch) -> "Capacity":
-        (words, images, features, mask), wanted = lesson
+    def of(cls, given: TrainBatch) -> "Capacity":
+        (words, images, features, mask, *_), wanted = given
         return cls(
             words.questions.groups,
             len(words.tokens),
@@ -60,49 +60,49 @@ class Capacity(NamedTuple):
 
 
 class PaddedBatch:
-    """A lesson of fixed shapes. The last question, word and image own all the filler."""
+    """A batch of fixed shapes. The last question, word and image own all the filler."""
 
-    def __init__(self, room: Capacity, like: TrainBatch) -> None:
+    def __init__(self, capacity: Capacity, like: TrainBatch) -> None:
         batch, wanted = like
         # At least one spare of each, and sizes that suit the GPU's matrix units.
-        B, T = (count + 8 - count % 8 for count in (room.questions, room.words))
-        images, tokens = room.images + 1, batch.words.tokens
+        B, T = (count + 8 - count % 8 for count in (capacity.questions, capacity.words))
+        images, tokens = capacity.images + 1, batch.words.tokens
 
         def grouping(groups: int, width: int, members: int) -> Grouping:
             return Grouping(groups, width, *tokens.new_empty(2, members))
 
-        N = room.longest_question
-        words = Words(tokens.new_empty(T), grouping(B, N, T), grouping(T, N, room.pairs))
+        N = capacity.longest_question
+        words = Words(tokens.new_empty(T), grouping(B, N, T), grouping(T, N, capacity.pairs))
         features = mask = None
         if batch.features is not None:
             codes, ranges = batch.features
             features = Coded(
-                codes.new_zeros(images, room.locations, codes.shape[2]),
+                codes.new_zeros(images, capacity.locations, codes.shape[2]),
                 None if ranges is None else ranges.new_zeros(images, *ranges.shape[1:]),
             )
-            if room.masked:
-                mask = codes.new_empty(images, room.locations, dtype=torch.bool)
-        self.lesson = TrainBatch(
-            Batch(words, grouping(images, room.largest_group, B), features, mask),
+            if capacity.masked:
+                mask = codes.new_empty(images, capacity.locations, dtype=torch.bool)
+        self.given = TrainBatch(
+            Batch(words, grouping(images, capacity.largest_group, B), features, mask),
             BatchTargets(
-                wanted.cells.new_empty(room.answers),
-                wanted.weights.new_empty(room.answers),
+                wanted.cells.new_empty(capacity.answers),
+                wanted.weights.new_empty(capacity.answers),
                 wanted.counted.new_empty(B),
                 torch.empty_like(wanted.scale),
             ),
         )
         self._blank = [
-            (target, torch.full_like(target, filler)) for target, filler in _lists(self.lesson)
+            (target, torch.full_like(target, filler)) for target, filler in _lists(self.given)
         ]
 
-    def hold(self, lesson: TrainBatch) -> None:
+    def hold(self, given: TrainBatch) -> None:
         targets, blanks = map(list, zip(*self._blank, strict=True))
-        sources = [source for source, _ in _lists(lesson)]
+        sources = [source for source, _ in _lists(given)]
         starts = [target[: len(source)] for target, source in zip(targets, sources, strict=True)]
         for kind in (slice(None, -3), slice(-3, None)):  # one kernel for each type of number
             torch._foreach_copy_(targets[kind], blanks[kind])
             torch._foreach_copy_(starts[kind], sources[kind])
-        frame, batch = self.lesson.batch, lesson.batch
+        frame, batch = self.given.batch, given.batch
         if frame.features is None or batch.features is None:
             return
         images, locations = batch.features.codes.shape[:2]
@@ -116,9 +116,9 @@ class PaddedBatch:
                 frame.mask[:images, :locations] = batch.mask
 
 
-def _lists(lesson: TrainBatch) -> list[tuple[Tensor, int]]:
+def _lists(given: TrainBatch) -> list[tuple[Tensor, int]]:
     """The one-dimensional tensors with their fillers: the integers, then the three of floats."""
-    (words, images, _, _), wanted = lesson
+    (words, images, *_), wanted = given
     groupings = (words.questions, words.pairs, images)
     return [
         *((grouping.owner, grouping.groups - 1) for grouping in groupings),
@@ -133,27 +133,27 @@ class GraphedStep:
     def __init__(self, learn: Callable[[TrainBatch], Tensor], device: torch.device) -> None:
         self._learn, self._device = learn, device
         self._stream = torch.cuda.Stream(device)
-        self._room = Capacity(*[0] * len(Capacity._fields))
+        self._capacity = Capacity(*[0] * len(Capacity._fields))
         self._recorded: tuple[PaddedBatch, torch.cuda.CUDAGraph, Tensor] | None = None
 
-    def __call__(self, lesson: TrainBatch) -> Tensor:
+    def __call__(self, given: TrainBatch) -> Tensor:
         """The result is overwritten by the next call."""
-        room = self._room.grown(Capacity.of(lesson))
-        if room != self._room:
-            self._room, self._recorded = room, None
-        self._recorded = self._recorded or self._record(lesson)
+        capacity = self._capacity.grown(Capacity.of(given))
+        if capacity != self._capacity:
+            self._capacity, self._recorded = capacity, None
+        self._recorded = self._recorded or self._record(given)
         frame, graph, result = self._recorded
-        frame.hold(lesson)
+        frame.hold(given)
         graph.replay()
         return result
 
-    def _record(self, lesson: TrainBatch) -> tuple[PaddedBatch, torch.cuda.CUDAGraph, Tensor]:
-        frame, graph = PaddedBatch(self._room, lesson), torch.cuda.CUDAGraph()
-        frame.hold(lesson)
+    def _record(self, given: TrainBatch) -> tuple[PaddedBatch, torch.cuda.CUDAGraph, Tensor]:
+        frame, graph = PaddedBatch(self._capacity, given), torch.cuda.CUDAGraph()
+        frame.hold(given)
         torch.cuda.synchronize(self._device)
         with torch.random.fork_rng([self._device]), torch.cuda.stream(self._stream):
-            self._learn(frame.lesson)  # libraries choose and load their kernels at the first call
+            self._learn(frame.given)  # libraries choose and load their kernels at the first call
             # The readers' threads go on using the GPU meanwhile.
             with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-                result = self._learn(frame.lesson)
+                result = self._learn(frame.given)
         return frame, graph, result

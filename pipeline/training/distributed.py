@@ -2,11 +2,12 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,8 +17,11 @@ from torch import Tensor, distributed, nn
 from pipeline.errors import PipelineError
 from pipeline.system import console
 from pipeline.system.devices import claim_device
+from pipeline.system.threads import cores
 
 Result = TypeVar("Result")
+# A rank that hangs ends the job soon. Only the leader's own work, such as a cache, may take hours.
+STEP_TIMEOUT, LEADER_TIMEOUT = timedelta(minutes=10), timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Ranks:
     device: torch.device
     rank: int = 0
     count: int = 1
+    patient: Any = None  # a process group for waiting on the leader
 
     @property
     def leads(self) -> bool:
@@ -37,11 +42,15 @@ class Ranks:
             return action()
         outcome: list = [None]
         if self.leads:
+            threads = torch.get_num_threads()
+            torch.set_num_threads(cores())  # torchrun gives each rank one, and the others are idle
             try:
                 outcome = [action()]
             except (PipelineError, OSError) as error:
                 outcome = [error]
-        distributed.broadcast_object_list(outcome, device=torch.device("cpu"))
+            finally:
+                torch.set_num_threads(threads)
+        distributed.broadcast_object_list(outcome, 0, self.patient, torch.device("cpu"))
         if isinstance(outcome[0], Exception):
             raise outcome[0]
         return outcome[0]
@@ -54,7 +63,7 @@ class Ranks:
         cuts = edges[np.abs(edges[:, None] - even).argmin(0)]
         return rows[cuts[self.rank] : cuts[self.rank + 1]]
 
-    def wrap(self, network: nn.Module) -> nn.Module:
+    def wrap(self, network: nn.Module, all_used: bool) -> nn.Module:
         if self.count == 1:
             return network
         # Buffers never change, and hold the whole frozen ResNet. Torch has renamed this switch.
@@ -62,12 +71,17 @@ class Ranks:
         switch = (
             switch if switch in inspect.signature(replicate).parameters else "broadcast_buffers"
         )
-        return replicate(network, **{switch: False})  # type: ignore[arg-type]
+        return replicate(network, find_unused_parameters=not all_used, **{switch: False})  # type: ignore[arg-type]
 
     def total(self, value: Tensor) -> Tensor:
         if self.count > 1:
             distributed.all_reduce(value)
         return value
+
+
+def leads() -> bool:
+    """Whether this process is the one that prints results."""
+    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
 
 
 @contextmanager
@@ -80,12 +94,13 @@ def joined(device: str) -> Iterator[Ranks]:
         device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     where = claim_device(device)
     if os.environ.get("LOCAL_WORLD_SIZE") == str(count):  # one machine needs no outside address
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
+                os.environ.setdefault(name, loopback)
     backend = "cpu:gloo,cuda:nccl" if where.type == "cuda" else "gloo"
-    # The others wait while the leader fills finetune's cache, which can take hours.
-    distributed.init_process_group(backend, timeout=timedelta(days=1))
-    ranks = Ranks(where, distributed.get_rank(), count)
+    distributed.init_process_group(backend, timeout=STEP_TIMEOUT)
+    patient = distributed.new_group(timeout=LEADER_TIMEOUT, backend="gloo")
+    ranks = Ranks(where, distributed.get_rank(), count, patient)
     try:
         with console.silenced(not ranks.leads):
             yield ranks

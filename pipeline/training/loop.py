@@ -1,92 +1,111 @@
 """The one training loop: every model, with or without the backbone's last blocks."""
 
 import math
-import signal
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from pipeline.errors import PipelineError
-from pipeline.models.network import Network
-from pipeline.runs.examples import Examples, shuffled_plan
-from pipeline.runs.folder import RESTORE, WORD_VECTORS, Run
-from pipeline.runs.predictor import predict
-from pipeline.runs.weights import build_network, load_vocabulary
-from pipeline.scoring.accuracy import summarize
+from pipeline.models.classifier import scaled_answers
+from pipeline.models.interface import Batch, Model, Start, apply
+from pipeline.runs.examples import Examples, cache_folders
+from pipeline.runs.folder import WORD_VECTORS, Position, Run
+from pipeline.runs.frozen import Frozen
+from pipeline.runs.plans import shuffled_plan
+from pipeline.runs.splits import Located, Splits
+from pipeline.runs.weights import fresh_model
+from pipeline.settings import MODELS
 from pipeline.system.console import Progress, say
 from pipeline.system.devices import release_freed_memory
 from pipeline.system.prefetch import prefetched
-from pipeline.system.tensors import load_tensors
-from pipeline.training.checkpoint import Position, State
+from pipeline.training.checkpoint import State
 from pipeline.training.cuda_graph import GraphedStep
 from pipeline.training.distributed import Ranks
-from pipeline.training.event_log import log_epoch
-from pipeline.training.start import Inputs
+from pipeline.training.messages import announce, last_accuracy
+from pipeline.training.signals import deferred_signals
 from pipeline.training.targets import Targets, TrainBatch
+from pipeline.training.validation import UNVALIDATED, Validation
 
 CALIBRATION_IMAGES = 512
 # Reading the loss makes a GPU wait, so there it is read only now and then.
 GPU_STEPS_PER_LOOK = 32
 # Averaging reads every weight. Neighbouring steps are so alike that a few may be passed over.
 STEPS_PER_AVERAGE = 4
-STEPS_PER_RELEASE = 16
+STEPS_PER_RELEASE = 128
+# Saving can take longer than an epoch of small data, so short epochs are saved several together.
+EPOCH_SAVE_SECONDS = 10
 
 
 class Trainer:
-    def __init__(self, run: Run, inputs: Inputs, ranks: Ranks) -> None:
+    def __init__(self, run: Run, splits: Splits, ranks: Ranks) -> None:
         self.run, self.recipe, self.ranks = run, run.manifest.recipe, ranks
-        self.vocabulary = vocabulary = load_vocabulary(run)
-        store = inputs.store if run.manifest.model.image else None
-        table, self.validation = inputs.questions.training, inputs.questions.validation
-        self.examples = Examples(table, inputs.training_images, vocabulary, store)
-        self.targets = Targets(table, vocabulary, self.recipe.loss)
-        if self.validation is not None and inputs.validation_images is not None:
-            self.held = Examples(self.validation.table, inputs.validation_images, vocabulary, store)
-        torch.manual_seed(self.recipe.seed)
-        self.state = State(run, build_network(run, vocabulary, ranks.device), self._initialize)
-        self.replica = ranks.wrap(self.state.network)
-        alone_on_gpu = ranks.device.type == "cuda" and ranks.count == 1
-        self._learn = GraphedStep(self.backward, ranks.device) if alone_on_gpu else self.backward
+        frozen, folders = Frozen(run, ranks.device), cache_folders(splits.store, run.path)
 
-    def _initialize(self, network: Network) -> None:
-        vectors = load_tensors(self.run.path / WORD_VECTORS, RESTORE)[0]
-        network.embedding.load_state_dict({"weight": vectors["vectors"]})
-        if network.top.shared is not None:
-            network.top.shared.fill(vectors["answers"])
-        network.top.output.bias.detach().copy_(self.targets.prior())
-        one_each = np.unique(self.examples.images.of_question, return_index=True)[1]
-        sample = np.random.default_rng(self.recipe.seed).permutation(one_each)[:CALIBRATION_IMAGES]
-        batches = map(self.examples.batch, np.array_split(sample, -(-len(sample) // 16)))
-        network.calibrate(batch.to(self.ranks.device) for batch in batches)
+        def examples(part: Located) -> Examples:
+            make = partial(Examples, part.table, part.images, splits.store, frozen, folders)
+            if ranks.count > 1:
+                ranks.on_leader(lambda: len(make()))  # the others then find it cached
+            return make()
+
+        self.examples, held = examples(splits.training), splits.validation
+        self.targets = Targets(splits.training.table, frozen.vocabulary, self.recipe.loss)
+        self.validation = held and Validation(held.split, examples(held), ranks)
+        torch.manual_seed(self.recipe.seed)
+        network = fresh_model(run, ranks.device)
+        self.state = State(run, network, self._prepare, ranks)
+        self.replica = ranks.wrap(network, all_used=run.manifest.model.model in MODELS)
+        graphed = ranks.device.type == "cuda" and ranks.count == 1 and network.graphable
+        self._learn = GraphedStep(self.backward, ranks.device) if graphed else self.backward
+        self._saved, self._began, self._caught = -math.inf, 0.0, list[int]()
+
+    @torch.no_grad()
+    def _prepare(self, network: Model) -> None:
+        vectors = self.run.tensors(WORD_VECTORS)[0]
+        answers = scaled_answers(vectors["answers"], vectors["answers"])
+        network.prepare(Start(vectors["vectors"], answers, self.targets.prior(), self._sample))
+
+    def _sample(self, per_image: int) -> Iterator[Batch]:
+        images, random = self.examples.image_of, np.random.default_rng(self.recipe.seed)
+        order, counts = np.argsort(images, kind="stable"), np.bincount(images)
+        starts, chosen = np.cumsum(counts) - counts, random.permutation(len(counts))
+        chosen = chosen[:CALIBRATION_IMAGES]
+        for some in np.array_split(chosen, -(-len(chosen) // 16)):
+            # Evenly through each image's questions, because like ones may be neighbours.
+            spread = (np.unique(np.arange(per_image) * counts[i] // per_image) for i in some)
+            rows = [order[starts[i] + at] for i, at in zip(some, spread, strict=True)]
+            yield self.examples.batch(np.concatenate(rows)).to(self.ranks.device)
 
     def train(self) -> Position:
         recipe, position = self.recipe, self.state.position
-        assert recipe.epochs and recipe.patience is not None
         if self.ranks.leads:
             self.state.publish()
         if position.finished(recipe.epochs, recipe.patience):
             say(f"{self.run.path} is already finished. More --epochs would continue it.")
             return position
-        self._announce()
-        while not position.finished(recipe.epochs, recipe.patience):
-            self._learn_epoch()
-            self._close_epoch()
+        announce(self.state.network, recipe, self.examples, self.targets, self.ranks.device)
+        if position.history or position.step:
+            say(f"Continuing from epoch {len(position.history) + 1}, step {position.step}.")
+        self._began = time.monotonic()
+        with deferred_signals() as self._caught:
+            while not position.finished(recipe.epochs, recipe.patience):
+                self._learn_epoch()
+                self._close_epoch()
         return position
 
     def plan(self, epoch: int) -> list[NDArray]:
         """The global batches, as rows of the table: the same for any number of ranks."""
         recipe, rows = self.recipe, self.targets.learnable
-        assert recipe.batch_size and recipe.group_size
         images = self.examples.images.of_question[rows]
         plan = shuffled_plan(images, recipe.batch_size, recipe.group_size, (recipe.seed, epoch))
         return [rows[batch] for batch in plan]
 
-    def lesson(self, rows: NDArray) -> TrainBatch:
+    def train_batch(self, rows: NDArray) -> TrainBatch:
         """This rank's share of a global batch."""
         share = self.ranks.share(rows, self.examples.images.of_question)
         # A rank with no share holds a stand-in, so that it still joins the gradients' exchange.
@@ -94,21 +113,19 @@ class Trainer:
         scale = self.ranks.count / len(rows)  # DDP takes the mean over ranks
         return TrainBatch(batch, self.targets.wanted(share, scale))
 
-    def backward(self, lesson: TrainBatch) -> torch.Tensor:
+    def backward(self, given: TrainBatch) -> torch.Tensor:
         """Leave the gradient of the global batch's mean loss. Return that batch's summed loss."""
-        self.state.network.train().zero_grad()
-        loss = self.targets.loss(self.replica(lesson.batch).logits, lesson.wanted)
-        (loss * lesson.wanted.scale).backward()
-        return self.ranks.total(loss.detach().double())
+        network = self.state.network.train()
+        network.zero_grad()
+        logits = apply(self.replica, network.shape, given.batch).logits
+        loss = self.targets.loss(logits, given.wanted)
+        (loss * given.wanted.scale).backward()
+        return self.ranks.total(loss.detach().to(_exact(loss.device)))
 
     def _update(self, step: int) -> None:
         recipe, state = self.recipe, self.state
-        assert recipe.learning_rate
         # Constant after the warm-up, so more epochs extend a run. Averaging stands in for decay.
-        rate = recipe.learning_rate * min(1, step / (recipe.warmup_steps or 1))
-        for group in state.optimizer.param_groups:
-            group["lr"] = rate * group["share"]
-        state.optimizer.step()
+        state.optimiser.step(recipe.learning_rate * min(1, step / (recipe.warmup_steps or 1)))
         if recipe.average_steps:
             span = min(recipe.average_steps, step / 4)  # short at first, to forget the start
             every = STEPS_PER_AVERAGE if span >= 2 * STEPS_PER_AVERAGE else 1
@@ -122,80 +139,65 @@ class Trainer:
         epoch = len(position.history) + 1
         plan = self.plan(epoch)
         seen, remaining = sum(map(len, plan[: position.step])), plan[position.step :]
-        loss = torch.tensor(position.loss, dtype=torch.float64, device=ranks.device)
-        began = saved = time.monotonic()
+        loss = torch.tensor(position.loss, dtype=_exact(ranks.device), device=ranks.device)
+        began = time.monotonic()
         earlier, self.waited = position.seconds, 0.0
         per_look = GPU_STEPS_PER_LOOK if ranks.device.type == "cuda" else 1
         with (
             Progress(f"Epoch {epoch}", len(self.targets.learnable), "questions", seen) as progress,
-            closing(prefetched(self.lesson, remaining, ranks.device)) as lessons,
-            _deferred_signals() as caught,
+            closing(prefetched(self.train_batch, remaining, ranks.device)) as batches,
         ):
             for rows in remaining:
                 asked = time.monotonic()
-                lesson = next(lessons)
+                given = next(batches)
                 self.waited += time.monotonic() - asked
                 step = (epoch - 1) * len(plan) + position.step + 1
                 _seed_dropout(ranks.device, (self.recipe.seed, step, ranks.rank))
-                loss += self._learn(lesson)
+                loss += self._learn(given)
                 self._update(step)
                 if step % STEPS_PER_RELEASE == 0 and ranks.device.type == "cpu":
                     release_freed_memory()
                 position.step, seen, now = position.step + 1, seen + len(rows), time.monotonic()
                 position.seconds = earlier + now - began
-                due = bool(caught) or now - saved >= self.recipe.checkpoint_seconds
+                unsaved = now - max(self._saved, self._began)
+                due = bool(self._caught) or unsaved >= self.recipe.checkpoint_seconds
                 if due or position.step % per_look == 0 or position.step == len(plan):
                     position.loss = loss.item()
                     self._require(math.isfinite(position.loss))
-                    note = f"loss {position.loss / seen:.3f}{self._last_accuracy()}"
-                    progress.note = f"{note}, waiting for data {self.waited / (now - began):.0%}"
+                    progress.note = f"loss {position.loss / seen:.3f}"
                 progress.advance(len(rows))
                 if due:
                     self._save()
-                    saved = time.monotonic()
-                    if caught:
-                        raise KeyboardInterrupt(caught[0])
-        if caught:
-            self._save()
-            raise KeyboardInterrupt(caught[0])
 
     def _close_epoch(self) -> None:
-        position, began = self.state.position, time.monotonic()
+        recipe, position, began = self.recipe, self.state.position, time.monotonic()
         self._require(self.state.is_finite())
-        questions, accuracy = len(self.targets.learnable), self._validate()
-        record = {
-            "epoch": len(position.history) + 1,
-            "loss": position.loss / questions,
-            "val_accuracy": accuracy,
+        questions, scores = len(self.targets.learnable), self._validate()
+        record = {"epoch": len(position.history) + 1, "loss": position.loss / questions} | scores
+        record |= {
             "seconds": position.seconds + time.monotonic() - began,
             "questions_per_second": questions / position.seconds,
             "waiting_for_data": self.waited / position.seconds,
         }
-        position.history.append(record)
-        position.step, position.loss, position.seconds = 0, 0.0, 0.0
-        if self.ranks.leads:
-            log_epoch(self.run.path, record)
-        self._save()
+        self.state.close_epoch(record)
         say(
-            f"Epoch {record['epoch']}: loss {record['loss']:.3f}{self._last_accuracy()}, "
-            f"{record['seconds']:.1f} s, {record['questions_per_second']:,.0f} questions/s, "
-            f"waiting for data {record['waiting_for_data']:.0%}"
+            f"Epoch {record['epoch']}: loss {record['loss']:.3f}{last_accuracy(record)}, "
+            f"{record['seconds']:.1f} s, {record['questions_per_second']:,.0f} questions/s"
         )
+        due = time.monotonic() - self._saved >= min(EPOCH_SAVE_SECONDS, recipe.checkpoint_seconds)
+        if due or self._caught or position.finished(recipe.epochs, recipe.patience):
+            self._save()
 
-    def _validate(self) -> float | None:
-        if self.validation is None:
-            return None
-        ranks = self.ranks
-        share = slice(ranks.rank, None, ranks.count)
-        numbers = predict(self.state.average, self.held, ranks.device, share)
-        numbers = ranks.total(torch.from_numpy(numbers + 1)).numpy() - 1  # others' places hold -1
-        answers = [self.vocabulary.answers[number] for number in numbers]
-        return summarize(self.validation, answers, self.recipe.rule)["overall"]
+    def _validate(self) -> dict[str, Any]:
+        return self.validation.score(self.state.average) if self.validation else UNVALIDATED
 
     def _save(self) -> None:
         if self.ranks.leads:
             self._require(self.state.is_finite())
             self.state.save()
+        self._saved = time.monotonic()
+        if self._caught:
+            raise KeyboardInterrupt(self._caught[0])
 
     def _require(self, finite: bool) -> None:
         if not finite:
@@ -206,56 +208,16 @@ class Trainer:
                 f"a --set learning_rate below {self.recipe.learning_rate:g}."
             )
 
-    def _last_accuracy(self) -> str:
-        history = self.state.position.history
-        accuracy = history[-1]["val_accuracy"] if history else None
-        return "" if accuracy is None else f", val accuracy {accuracy:.2f}"
 
-    def _announce(self) -> None:
-        recipe, model, position = self.recipe, self.run.manifest.model, self.state.position
-        left_out = len(self.examples) - len(self.targets.learnable)
-        weights = sum(parameter.numel() for parameter in self.state.network.parameters())
-        stop = f"{recipe.epochs} epochs"
-        if recipe.patience and self.validation is not None:
-            stop = f"up to {stop}, stopping after {recipe.patience} without a better val accuracy"
-        say(
-            f"Training {model.model} ({weights / 1e6:.1f}M weights, {recipe.precision}, "
-            f"{self.ranks.device}) on {len(self.targets.learnable):,} questions about "
-            f"{len(self.examples.images.keys):,} images, with {len(self.vocabulary.answers):,} "
-            f"answers ({left_out:,} questions have none of them and are left out).\n"
-            f"Batches of {recipe.batch_size} with up to {recipe.group_size} questions an image; "
-            f"{recipe.loss} loss; {recipe.optimizer} at {recipe.learning_rate:g} "
-            f"({recipe.inner_rate:g} of that for inner layers) after {recipe.warmup_steps} warm-up "
-            f"steps; dropout {model.dropout:g}, of words {model.word_dropout:g}; feature noise "
-            f"{model.feature_noise:g}; weights averaged "
-            f"over {recipe.average_steps} steps; {stop}."
-        )
-        if position.history or position.step:
-            say(f"Continuing from epoch {len(position.history) + 1}, step {position.step}.")
+def _exact(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
 
 
 def _seed_dropout(device: torch.device, entropy: tuple[int, ...]) -> None:
     seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
     else:
         torch.default_generator.manual_seed(seed)
-
-
-@contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM, so that the step is saved first. A second one stops at once."""
-    caught: list[int] = []
-
-    def collect(number: int, _: object) -> None:
-        if caught:
-            raise KeyboardInterrupt(number)
-        caught.append(number)
-
-    main = threading.current_thread() is threading.main_thread()
-    previous = {n: signal.signal(n, collect) for n in (signal.SIGINT, signal.SIGTERM) if main}
-    try:
-        yield caught
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -1,109 +1,51 @@
-"""Everything before the first step: reading the data, and starting or checking the run folder."""
+"""Starting a run folder, or checking and mending one that is to be continued."""
 
-import hashlib
-import math
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
-import numpy as np
-import pyarrow as pa
 import torch
+from msgspec.structs import replace
 
 from pipeline.errors import PipelineError, differences, examples
-from pipeline.questions.dataset import DataSet
-from pipeline.questions.matching import ImageMatcher
-from pipeline.questions.table import Split, flat_answers
-from pipeline.runs.examples import Images
-from pipeline.runs.folder import (
-    BACKBONE,
-    BEST,
-    FORMAT,
-    LAST,
-    METRICS,
-    TRAINED_ON,
-    VOCABULARY,
-    WORD_VECTORS,
-    Link,
-    Manifest,
-    Run,
-    Tuning,
-    is_run,
-    write_manifest,
-)
-from pipeline.runs.provenance import column_hashes, fingerprints
-from pipeline.runs.weights import check_store, feature_shape
-from pipeline.settings import DEFAULTS, FREE, ModelSettings, Recipe, flat
-from pipeline.store.reader import FeatureStore
-from pipeline.system.console import say
-from pipeline.system.files import write_json
-from pipeline.system.tensors import Tensors, save_tensors, tensors_hash
-from pipeline.text.vocabulary import Vocabulary
-from pipeline.text.word_vectors import initial_vectors
-from pipeline.training.defaults import derive
-
-MAX_RELATED = 4096
+from pipeline.runs.folder import BEST, LAST, METRICS, Run, is_run, write_manifest
+from pipeline.runs.manifest import Division, Link, Manifest, Tuning
+from pipeline.runs.splits import Splits
+from pipeline.runs.weights import check_store
+from pipeline.settings import DEFAULTS, DERIVED, FREE, Asked, ModelSettings, Recipe, flat
+from pipeline.system.tensors import Tensors, tensors_hash
+from pipeline.training.fixed_files import FixedFiles
 
 
-@dataclass(frozen=True)
-class Questions:
-    anchor: Path
-    training: pa.Table
-    validation: Split | None
+class Job(NamedTuple):
+    """One run to train. `resnet` is the whole of it, for `finetune`."""
 
-    @classmethod
-    def read(cls, data: DataSet, splits: tuple[str, ...]) -> "Questions":
-        parts = [data.read(name) for name in splits]
-        for part in parts:
-            if not part.answered:
-                raise PipelineError(
-                    f"The split '{part.name}' of {data.anchor} has no answers to train on. A table "
-                    "needs a column named answer or answers; VQA needs its annotations file."
-                )
-        validation = data.read("val") if "val" not in splits and data.has("val") else None
-        if validation is None or not validation.answered:
-            say("No val answers are left to choose an epoch by, so the last epoch is kept.")
-            validation = None
-        return cls(data.anchor, pa.concat_tables([part.table for part in parts]), validation)
+    path: Path
+    asked: Asked
+    splits: Splits
+    tuning: Tuning | None = None
+    resnet: Tensors | None = None
 
 
-@dataclass(frozen=True)
-class Inputs:
-    questions: Questions
-    store: FeatureStore
-    training_images: Images
-    validation_images: Images | None
-
-    @classmethod
-    def match(cls, questions: Questions, store: FeatureStore) -> "Inputs":
-        matcher, validation = ImageMatcher(store.index), questions.validation
-        training = Images.find(questions.training, store, matcher)
-        held = None if validation is None else Images.find(validation.table, store, matcher)
-        return cls(questions, store, training, held)
-
-    def digest(self) -> str:
-        """Of the questions, answers and image contents; not of the files or the store's rows."""
-        digest, validation = hashlib.sha256(), self.questions.validation
-        parts = [(self.questions.training, self.training_images)]
-        if validation is not None and self.validation_images is not None:
-            parts.append((validation.table, self.validation_images))
-        for table, images in parts:
-            answers, owner = flat_answers(table)
-            for array in (fingerprints(table, images), column_hashes(answers), np.bincount(owner)):
-                digest.update(array.data)
-        return digest.hexdigest()[:32]
-
-
-def check_settings(path: Path, requested: dict[str, Any], tuning: Tuning | None) -> None:
-    """Refuse to continue a run as something that it is not."""
+def existing(path: Path) -> Run | None:
+    """The run that a command would continue."""
     if not is_run(path):
         if found := [name for name in (BEST, LAST, METRICS) if (path / name).exists()]:
             raise PipelineError(
-                f"{path} holds {examples(found)} but no run.json. Choose another --run."
+                f"{path} holds {examples(found)} but no run.json. Restore that from a copy, delete "
+                "the folder, or choose another --run."
             )
+        if not (path / "candidates").is_dir():
+            return None
+    elif (run := Run(path)).average is None:
+        return run
+    raise PipelineError(f"{path} is a run of `pipeline fit`. Use that, or choose another --run.")
+
+
+def check_settings(path: Path, asked: Asked, tuning: Tuning | None) -> None:
+    """Refuse to continue a run as something that it is not."""
+    if (run := existing(path)) is None:
         return
-    manifest = Run(path).manifest
+    manifest = run.manifest
     if (tuning is None) != (manifest.tuning is None):
         made_by = "train" if manifest.tuning is None else "finetune"
         raise PipelineError(
@@ -111,13 +53,10 @@ def check_settings(path: Path, requested: dict[str, Any], tuning: Tuning | None)
         )
     has = flat(manifest.model, manifest.recipe, manifest.tuning)
     # A setting that was given then and is left out now asks for its default.
-    wanted = has | {key: DEFAULTS[key] for key in manifest.requested} | requested | flat(tuning)
-    for key, value in wanted.items():
-        is_auto = value in (None, "auto")
-        if key in FREE or (is_auto and key not in manifest.requested):
-            wanted[key] = has[key]
-        elif is_auto:
-            wanted[key] = "auto"
+    dropped = {key: "auto" if key in DERIVED else DEFAULTS.get(key) for key in manifest.requested}
+    if has["model"] == "relation":  # as it is by default, on the stores of earlier releases
+        dropped.pop("model", None)
+    wanted = has | dropped | asked.given | flat(tuning) | {key: has[key] for key in FREE}
     if changed := differences(has, wanted):
         raise other_settings(path, changed)
 
@@ -129,72 +68,62 @@ def other_settings(path: Path, changed: str) -> PipelineError:
     )
 
 
-def resume(path: Path, requested: dict[str, Any], inputs: Inputs) -> None:
-    run = Run(path)
-    check_store(run, inputs.store)
-    if run.manifest.data_hash != inputs.digest():
+def division_for(path: Path, wanted: Division) -> Division:
+    """A run keeps the splits that it began with."""
+    if (run := existing(path)) is None:
+        return wanted
+    has = run.manifest.division
+    if (has.fold, has.folds) != (wanted.fold, wanted.folds):
+        raise other_settings(path, differences({"folds": has.folds}, {"folds": wanted.folds}))
+    return replace(has, skip_missing=has.skip_missing or wanted.skip_missing)
+
+
+def check_data(run: Run, splits: Splits) -> None:
+    check_store(run, splits.store)
+    if run.manifest.data_hash != splits.digest():
         raise PipelineError(
-            f"The run {path} was trained on other data: the questions, answers or images of "
-            f"{inputs.questions.anchor} have changed. Restore them, or choose another --run."
+            f"The run {run.path} was trained on other data: the questions, answers or images of "
+            f"{splits.data.anchor} have changed. Restore them, or choose another --run."
         )
-    free = {key: requested[key] for key in FREE if requested.get(key) is not None}
+
+
+def resume(job: Job, device: torch.device) -> None:
+    run = Run(job.path)
+    manifest, given = run.manifest, job.asked.given
+    check_data(run, job.splits)
+    FixedFiles(job.path, manifest.model, manifest.recipe, job.splits, device).mend(run, job.resnet)
+    free = {key: given[key] for key in FREE if key in given}
     if "epochs" in free:
         free.setdefault("patience", 0)
-    recipe = msgspec.structs.replace(run.manifest.recipe, **free)
-    manifest = msgspec.structs.replace(run.manifest, recipe=recipe, **_links(path, inputs))
+    manifest = replace(manifest, recipe=replace(manifest.recipe, **free), **_places(job))
     if manifest != run.manifest:
-        write_manifest(path, manifest)
+        write_manifest(job.path, manifest)
 
 
-def start(
-    path: Path,
-    requested: dict[str, Any],
-    precision: str,
-    inputs: Inputs,
-    tuning: Tuning | None,
-    backbone: Tensors,
-) -> None:
-    """Write the run's fixed files. run.json comes last: until it exists, there is no run."""
-    table = inputs.questions.training
-    given = {key: value for key, value in requested.items() if value not in (None, "auto")}
-    settings = DEFAULTS | {"precision": precision} | given
-    _, grid = feature_shape(inputs.store.identity, tuning)
-    locations = math.prod(grid) if grid else inputs.store.identity.locations
-    related = settings["model"] == "relation" and settings["visual_relations"] and settings["image"]
-    if related and locations > MAX_RELATED:
-        raise PipelineError(
-            f"Visual relations compare every pair of locations, and {locations:,} are past the "
-            f"limit of {MAX_RELATED:,}. Extract a later --stage or a smaller --size, or "
-            "--set visual_relations=false."
-        )
-    settings = derive(settings, len(table), locations, tuning is not None)
-    recipe = msgspec.convert(settings, Recipe)
-    vocabulary = Vocabulary.of(table, recipe.answers)
-    vectors, answers = initial_vectors(vocabulary, recipe.word_vectors, recipe.seed)
-    write_json(path / VOCABULARY, {"words": vocabulary.words, "answers": vocabulary.answers})
-    save_tensors(path / WORD_VECTORS, {"vectors": vectors, "answers": answers})
-    seen = np.unique(fingerprints(table, inputs.training_images))
-    save_tensors(path / TRAINED_ON, {"fingerprints": torch.from_numpy(seen)})
-    if backbone:
-        save_tensors(path / BACKBONE, backbone)
+def start(job: Job, model: ModelSettings, recipe: Recipe, device: torch.device) -> None:
+    """run.json comes last: until it exists, there is no run."""
+    identity, asked = job.splits.store.identity, job.asked
+    backbone = tensors_hash(job.resnet) if job.resnet else getattr(identity, "weights", None)
     manifest = Manifest(
-        format=FORMAT,
-        model=msgspec.convert(settings, ModelSettings),
+        model=model,
         recipe=recipe,
-        tuning=tuning,
-        requested=sorted(given),
-        identity=inputs.store.identity,
-        backbone_hash=tensors_hash(backbone) if backbone else None,
-        word_units=vectors.shape[1],
-        data_hash=inputs.digest(),
-        **_links(path, inputs),
+        tuning=job.tuning,
+        requested=sorted(asked.given.keys() - flat(job.tuning).keys()),
+        rule_forced="rule" in asked.given.keys() - asked.loose,
+        identity=identity,
+        backbone_hash=backbone if model.image else None,
+        data_hash=job.splits.digest(),
+        **FixedFiles(job.path, model, recipe, job.splits, device).write(job.resnet),
+        **_places(job),
     )
-    write_manifest(path, manifest)
+    write_manifest(job.path, manifest)
 
 
-def _links(path: Path, inputs: Inputs) -> dict[str, Any]:
-    store = inputs.store.path
+def _places(job: Job) -> dict[str, Any]:
+    data, store = job.splits.data, job.splits.store.path
     return {
-        "data": Link.to(inputs.questions.anchor, path),
-        "store": store if "://" in store else Link.to(Path(store), path),
+        "data": [(split, Link.to(path, job.path)) for split, path in data.given],
+        "columns": data.columns,
+        "division": job.splits.division,
+        "store": store if "://" in store else Link.to(Path(store), job.path),
     }

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipeline.models.grouping import unroll
-from pipeline.models.network import Batch
+from pipeline.models.interface import Batch
 from pipeline.questions.table import distinct, flat_answers
 from pipeline.scoring.accuracy import soft_score
 from pipeline.text.vocabulary import Vocabulary
@@ -51,7 +51,8 @@ class Targets:
 
     def prior(self) -> Tensor:
         """The logits of a model that knows only how common each answer is."""
-        share = torch.from_numpy(np.bincount(self._answers, self._weights) / len(self.learnable))
+        totals = np.bincount(self._answers, self._weights, self._classes)
+        share = torch.from_numpy(totals / len(self.learnable)).float()
         return share.logit(eps=1e-6) if self._binary else share.log()
 
     def wanted(self, rows: NDArray, scale: float = 1) -> BatchTargets:

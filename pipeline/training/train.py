@@ -1,144 +1,132 @@
-"""`train` and `finetune`, from their options to their result."""
+"""One run, from what was asked to its result."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 
-from pipeline.cli.options import DEFAULT_STORE
-from pipeline.encoders.resnet.layout import before, format_blocks, parse_blocks
-from pipeline.encoders.resnet.weights import load_weights
-from pipeline.encoders.spec import Extraction, describe
-from pipeline.errors import PipelineError, differences
-from pipeline.extraction.plan import Request, auto_precision, plan_store
-from pipeline.extraction.scan import find_images, report_failures
-from pipeline.extraction.update import extract_folder
-from pipeline.presets import preset
+from pipeline.encoders.spec import Extraction
+from pipeline.errors import PipelineError
+from pipeline.questions.dataset import DataSet
 from pipeline.questions.discovery import find_data
-from pipeline.runs.folder import CACHE, Run, Tuning, is_run
-from pipeline.runs.weights import backbone_weights
-from pipeline.settings import DEFAULTS, AttentionSettings
-from pipeline.store.folder import open_folder
+from pipeline.runs.folder import Run
+from pipeline.runs.manifest import Division
+from pipeline.runs.splits import Splits
+from pipeline.runs.trust import remember
+from pipeline.runs.weights import feature_shape
+from pipeline.settings import Asked, AttentionSettings, ModelSettings, Recipe
 from pipeline.store.reader import FeatureStore
 from pipeline.system.console import say
 from pipeline.system.devices import has_bf16
 from pipeline.system.files import locked
-from pipeline.system.tensors import Tensors
-from pipeline.training import start as preparation
+from pipeline.system.places import DEFAULT_STORE
+from pipeline.text.word_vectors import check_source
+from pipeline.training import start
 from pipeline.training.attention_report import describe_attention
+from pipeline.training.defaults import Facts, resolve
 from pipeline.training.distributed import Ranks
 from pipeline.training.loop import Trainer
-from pipeline.training.start import Inputs, Questions
+from pipeline.training.messages import describe_splits, note_other_features
+from pipeline.training.start import Job
 
 
-def train_run(
-    path: Path, requested: dict[str, Any], data: Path | None, features: str | None, ranks: Ranks
-) -> dict[str, Any]:
-    if misplaced := [key for key in AttentionSettings.__struct_fields__ if key in requested]:
+@dataclass(frozen=True)
+class DataOptions:
+    """--data, --columns and --skip-missing. What they leave out, an existing run remembers."""
+
+    data: Any = None
+    columns: str | Mapping[str, str] | None = None
+    skip_missing: bool = False
+
+    def find(self, run: Run | None, images: Iterable[Path]) -> DataSet:
+        if run is None:
+            return find_data(self.data, images, self.columns)
+        return find_data(self.data or run.data, images, self.columns or run.manifest.columns)
+
+
+def training_job(
+    path: Path,
+    asked: Asked,
+    options: DataOptions,
+    features: str | None,
+    fold: tuple[int, int] = (0, 0),
+) -> Job:
+    if misplaced := [key for key in AttentionSettings.__struct_fields__ if key in asked.given]:
         raise PipelineError(
             f"The setting '{misplaced[0]}' puts self-attention inside the ResNet. Use this preset "
             "or setting with `pipeline finetune --images DIR`."
         )
-    preparation.check_settings(path, requested, None)
-    store = FeatureStore.open(features or (Run(path).store if is_run(path) else DEFAULT_STORE))
-    questions = _questions(path, requested, data, store.folders())
-    return _train(path, requested, Inputs.match(questions, store), None, store.weights, ranks)
+    start.check_settings(path, asked, None)
+    run = start.existing(path)
+    store = FeatureStore.open(features or (run.store if run else DEFAULT_STORE))
+    return job_on(
+        path, asked, options.find(run, store.folders()), store, options.skip_missing, fold
+    )
 
 
-def note_other_features(path: Path, preset_name: str) -> None:
-    """A preset sets the model. Whether the store is the paper's too was decided by `extract`."""
-    has, paper = describe(Run(path).manifest.identity), preset(preset_name).features
-    if has["source"] == "extraction" and (changed := differences(has, has | paper)):
-        say(f"These features are not the paper's (see extract --preset {preset_name}):{changed}")
-
-
-def finetune_run(
+def job_on(
     path: Path,
-    requested: dict[str, Any],
-    data: Path | None,
-    images: Path,
-    request: Request,
-    ranks: Ranks,
-) -> dict[str, Any]:
-    """Cache what precedes the first block with self-attention, and train on that."""
-    blocks = parse_blocks(requested.get("blocks", DEFAULTS["blocks"]), request.backbone)
-    if blocks[-1][0] > request.stage:
-        raise PipelineError(
-            f"Self-attention in stage {blocks[-1][0]} lies after the features' stage, "
-            f"{request.stage}. Add --stage {blocks[-1][0]}."
-        )
-    if not requested.get("image", True):
-        raise PipelineError("With image=false there is nothing to fine-tune. Use `pipeline train`.")
-    implied = {"model": "updown"} | ({"precision": "fp32"} if request.precision == "fp32" else {})
-    requested = implied | requested | {"blocks": format_blocks(blocks)}
-    chosen = requested | {"stage": request.stage, "weights_source": request.weights}
-    tuning = msgspec.convert(chosen, Tuning)
-    requested = {k: v for k, v in requested.items() if k not in Tuning.__struct_fields__}
-    preparation.check_settings(path, requested, tuning)
-    found = find_images(images)
-    questions = _questions(path, requested, data, [images])
-    weights = _resnet(path, request)
-
-    def fill_cache() -> None:
-        cut = before(request.backbone, blocks[0])
-        cache, auto = open_folder(path / CACHE), partial(auto_precision, ranks.device)
-        layout, kept = plan_store(request, found, cache, auto, weights, cut)
-        # A bad image stops the training only if a question asks about it.
-        report_failures(extract_folder(found, cache, layout, kept, ranks.device).failed)
-
-    ranks.on_leader(fill_cache)
-    inputs = Inputs.match(questions, FeatureStore(path / CACHE))
-    return _train(path, requested, inputs, tuning, lambda: weights, ranks)
+    asked: Asked,
+    data: DataSet,
+    store: FeatureStore,
+    skip_missing: bool,
+    fold: tuple[int, int] = (0, 0),
+) -> Job:
+    """`fold` is the one to leave out, from 1, and how many there are."""
+    division = start.division_for(path, Division("content", *fold, skip_missing))
+    return Job(path, asked, Splits(data, store, asked.recipe.splits, division))
 
 
-def _resnet(path: Path, request: Request) -> Tensors:
-    """A run's own copy serves for a published name, so continuing needs no network."""
-    if is_run(path) and isinstance(identity := Run(path).manifest.identity, Extraction):
-        has = {"backbone": identity.backbone, "size": identity.size}
-        if changed := differences(has, {"backbone": request.backbone, "size": request.size}):
-            raise preparation.other_settings(path, changed)
-        if not Path(request.weights).expanduser().exists():
-            return backbone_weights(Run(path))
-    return load_weights(request.backbone, request.weights)
+def check_job(job: Job, device: torch.device) -> tuple[ModelSettings, Recipe]:
+    """Raise whatever would stop it before its first step, and write nothing."""
+    start.check_settings(job.path, job.asked, job.tuning)
+    if run := start.existing(job.path):
+        start.check_data(run, job.splits)
+        return run.manifest.model, run.manifest.recipe
+    identity, questions = job.splits.store.identity, len(job.splits.training.split)
+    job.splits.digest()  # reads val too
+    grid = feature_shape(identity, job.tuning)[1]
+    facts = Facts(
+        questions,
+        math.prod(grid) if grid else identity.locations,
+        through_backbone=job.tuning is not None,
+        pretrained=isinstance(identity, Extraction) and identity.family != "resnet",
+        knows_text=isinstance(identity, Extraction) and identity.text is not None,
+        precision="bf16" if has_bf16(device) else "fp32",
+    )
+    model, recipe = resolve(job.asked, facts)
+    check_source(recipe.word_vectors)
+    return model, recipe
 
 
-def _questions(
-    path: Path, requested: dict[str, Any], data: Path | None, images: list[Path]
-) -> Questions:
-    data = Run(path).data_unless(data) if is_run(path) else data
-    return Questions.read(find_data(data, images), requested.get("splits", DEFAULTS["splits"]))
-
-
-def _train(
-    path: Path,
-    requested: dict[str, Any],
-    inputs: Inputs,
-    tuning: Tuning | None,
-    backbone: Callable[[], Tensors],
-    ranks: Ranks,
-) -> dict[str, Any]:
-    native = "bf16" if has_bf16(ranks.device) else "fp32"
-    if requested.get("precision") == "bf16" != native:
+def train_job(job: Job, ranks: Ranks) -> dict[str, Any]:
+    model, recipe = check_job(job, ranks.device)
+    if recipe.precision == "bf16" and not has_bf16(ranks.device):
         say("This device has no native bfloat16, so the arithmetic is float32.")
+    if job.asked.preset and job.tuning is None:
+        note_other_features(job.splits.store.identity, job.asked.preset)
+    leaks = describe_splits(job.splits)
     with ExitStack() as stack:
+        stack.enter_context(torch.enable_grad())
 
         def open_run() -> None:
-            stack.enter_context(locked(path))
-            preparation.check_settings(path, requested, tuning)  # again, now that it cannot change
-            if is_run(path):
-                preparation.resume(path, requested, inputs)
+            stack.enter_context(locked(job.path))
+            start.check_settings(job.path, job.asked, job.tuning)  # now that it cannot change
+            if start.existing(job.path):
+                start.resume(job, ranks.device)
             else:
-                preparation.start(path, requested, native, inputs, tuning, backbone())
+                start.start(job, model, recipe, ranks.device)
+            remember(job.path, model.model)
 
         ranks.on_leader(open_run)
-        trainer = Trainer(Run(path), inputs, ranks)
+        trainer = Trainer(Run(job.path), job.splits, ranks)
         position = trainer.train()
-    result = {"run": str(path), "epochs": position.history, "best_epoch": position.best_epoch}
-    if tuning is not None and ranks.leads:
+    result = {"run": str(job.path), "epochs": position.history, "best_epoch": position.best_epoch}
+    if job.tuning is not None and ranks.leads:
         with torch.no_grad():
             result |= describe_attention(trainer)
-    return result
+    return result | leaks

@@ -4,10 +4,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.models.catalogue import build_model
 from pipeline.models.grouping import Grouping, Words
+from pipeline.models.interface import Batch, Shape, apply
 from pipeline.models.kernels import gated_scores
-from pipeline.models.network import Batch, Network, Shape
-from pipeline.runs.examples import ordered_plan, shuffled_plan
+from pipeline.runs.plans import ordered_plan, shuffled_plan
 from pipeline.settings import ModelSettings
 from pipeline.store.coding import Coded
 from tests.support import reference
@@ -21,11 +22,11 @@ def make(dtype=torch.float64, **changes):
     plain = {"normalize": "none", "location_positions": False, "classifier_width": 16}
     settings = ModelSettings(**plain | {"scales": (3, 5, "all"), "top_k": 4} | changes)
     torch.manual_seed(0)
-    network = Network(settings, Shape(10, 8, 7, 16, (3, 3)), dtype).eval()
+    network = build_model(settings, Shape(10, 8, 7, 16, (3, 3), dtype)).eval()
     if network.relations is not None:
         network.relations.scale.data.fill_(0.7)  # at λ = 0 the visual relations would go untested
     if network.top.shared is not None:
-        network.top.shared.fill(torch.randn(7, 8))
+        network.top.shared.vectors.copy_(torch.randn(7, 8))
     return settings, network.to(torch.promote_types(dtype, torch.float32))
 
 
@@ -85,7 +86,9 @@ def test_an_answer_does_not_depend_on_the_rest_of_its_batch(model, features):
 
 def test_bfloat16_stays_close_to_float32(features):
     batch = batch_of(QUESTIONS, IMAGE_OF, features)
-    exact, rounded = (make(t, top_k=9)[1](batch).logits for t in (torch.float32, torch.bfloat16))
+    models = (make(dtype, top_k=9)[1] for dtype in (torch.float32, torch.bfloat16))
+    exact, rounded = (apply(model, model.shape, batch).logits for model in models)
+    assert rounded.dtype == torch.bfloat16
     assert relative_error(rounded.detach().float(), exact.detach()) < 0.02  # 8 bits a value
 
 

@@ -59,7 +59,9 @@ def test_a_run_answers_as_it_did_and_continues(expected, name):
 @pytest.mark.parametrize("expected", [RELEASED / "format-2.zip"], indirect=True)
 def test_a_run_keeps_its_split_its_pixels_and_its_store(expected, name, options):
     run = ("--run", f"runs/{name}")
-    assert json.loads(Path(ok("eval", *run)["results"]).read_text()) == expected["results"][name]
+    results = json.loads(Path(ok("eval", *run)["results"]).read_text())
+    kept = [{key: record[key] for key in ("question_id", "answer")} for record in results]
+    assert kept == expected["results"][name]
     if name == "deep":
         answers = ok("ask", "deep/1.png", "What color is it?", *run)["answers"]
         assert answers == [pytest.approx(answer, abs=1e-4) for answer in expected[name]]

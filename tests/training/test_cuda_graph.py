@@ -52,5 +52,5 @@ def test_filler_changes_neither_the_loss_nor_a_gradient(batches):
     frame = PaddedBatch(room, lessons[0])
     for lesson in lessons:
         frame.hold(lesson)
-        framed = outcome(network, learn(network, frame.lesson))
+        framed = outcome(network, learn(network, frame.given))
         torch.testing.assert_close(framed, outcome(network, learn(network, lesson)))

@@ -1,12 +1,12 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 import pipeline
-from pipeline.encoders.images import resized
 from pipeline.encoders.resnet.attention import SelfAttention
 from pipeline.encoders.resnet.weights import load_weights
 from pipeline.training.loop import Trainer
@@ -30,7 +30,9 @@ def test_the_full_recipe(project):
     Path("features.zarr").rename("plain.zarr")
     assert ok(*TUNED, "--precision", "fp32", "--storage", "float16")["extracted"] == 24
     layer = pipeline.load_run("runs/attention").network.backbone.blocks["2:2"].attention
-    pixels = torch.tensor(resized(Image.open("images/5.png"), 32))[None]
+    pixels = torch.tensor(np.asarray(Image.open("images/5.png").resize((32, 32), Image.BILINEAR)))[
+        None
+    ]
     cached = pipeline.FeatureStore.open("features.zarr").read(["5.png"])
     with torch.no_grad():
         tuned = reference.resnet("resnet18", weights, 2, pixels, {(2, 2): layer})

@@ -72,7 +72,7 @@ def test_training_stops_early_and_keeps_the_best_epoch(project, monkeypatch, sco
 
     def scripted(self):
         validated.append(self.state.average.top.f_q.bias.detach().clone())
-        return next(given)
+        return {"val_accuracy": next(given)}
 
     monkeypatch.setattr(Trainer, "_validate", scripted)
     result = ok("train", *SMALL, *options)

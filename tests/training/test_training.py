@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 
 import pipeline
 from pipeline.presets import PRESETS
-from pipeline.settings import DEFAULTS, gather
+from pipeline.settings import Asked, flat, gather
 from pipeline.system.files import locked
 from pipeline.text.vocabulary import Vocabulary
 from pipeline.text.word_vectors import initial_vectors
-from pipeline.training.defaults import derive
+from pipeline.training.defaults import Facts, resolve
 from pipeline.training.loop import Trainer
 from pipeline.training.targets import Targets
 from tests.support.project import TINY, invoke, ok, picture, refused, spawn
@@ -58,7 +58,7 @@ def test_twenty_questions_are_learnt_to_100_with_the_defaults(project):
     scores = ok("eval")
     assert scores["overall"] == 100
     given = {record["answer"] for record in json.loads(Path(scores["results"]).read_text())}
-    assert given >= set(answers) - {"A+", "A-"}  # which the official steps cannot tell apart
+    assert given == set(answers)
 
 
 def test_a_split_that_was_trained_on_is_called_out(trained):
@@ -145,11 +145,13 @@ def test_ask_needs_only_the_run_and_agrees_with_eval(trained):
 
 def test_later_sources_of_settings_win():
     Path("c.toml").write_text('top_k = 7\nseed = 1\nrule = 2021\n[model]\nscales = [3, "all"]')
-    found = gather("relation-k-20", Path("c.toml"), ["seed=2", "epochs=3", "dropout=.5"], epochs=4)
+    found = gather(
+        "relation-k-20", Path("c.toml"), ["seed=2", "epochs=3", "dropout=.5"], epochs=4
+    ).given
     keys = ("word_vectors", "top_k", "rule", "scales", "seed", "epochs", "dropout")
     assert [found[key] for key in keys] == ["glove", 7, "2021", (3, "all"), 2, 4, 0.5]
     for name in PRESETS:
-        assert gather(name, None, [])["rule"] == "2016"
+        assert gather(name).recipe.rule == "2016"
 
 
 @pytest.mark.parametrize(
@@ -199,7 +201,7 @@ def test_word_vectors_from_a_file_and_by_name(monkeypatch):
     )
     for source in ("v.txt", "glove"):
         vocabulary = Vocabulary(["<unknown>", "at", "paris", "new"], ["At_Paris", "other", "?"])
-        vectors, answers = initial_vectors(vocabulary, source, 0)
+        vectors, answers, _ = initial_vectors(vocabulary, source, 0)
         assert answers[0].tolist() == [2.5, 3.5, 4.5]
         assert (len(vectors), len(answers.unique(dim=0))) == (4, 3)
         assert vectors[:3].tolist() == [[0, 0, 0], [4, 5, 6], [1, 2, 3]]
@@ -215,12 +217,12 @@ def test_a_papers_preset_with_real_glove_lines(project, shared):
 
 
 def test_settings_follow_the_size_of_the_data():
-    tiny, small, large = (derive(DEFAULTS, n, 196, False) for n in (20, 5534, 443_757))
+    tiny, small, large = (flat(*resolve(Asked(), Facts(n))) for n in (20, 5534, 443_757))
     assert [s["batch_size"] for s in (tiny, small, large)] == [8, 64, 512]
     assert (small["dropout"], small["feature_noise"]) == (0.3, 0.5)
     assert (large["dropout"], large["feature_noise"], large["learning_rate"]) == (0.1, 0, 7e-4)
     assert (large["word_dropout"], large["inner_rate"]) == (0, 1)
-    assert derive(DEFAULTS | {"dropout": 0, "epochs": 5}, 20, 196, False)["patience"] == 0
+    assert resolve(Asked({"dropout": 0, "epochs": 5}), Facts(20))[1].patience == 0
 
 
 def test_too_many_locations_are_refused(project):

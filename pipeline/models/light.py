@@ -1,0 +1,211 @@
+"""A small model on a frozen sentence encoder, which trains in seconds.
+
+The question alone proposes answers, and the picture only adjusts them: by its summary, by a few
+glimpses that the question chooses, and by the priors.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pipeline.models.classifier import AnswerVectors, classify
+from pipeline.models.interface import Batch, Model, Output, Shape, Start
+from pipeline.models.locations import position_code
+from pipeline.models.priors import Trust
+from pipeline.models.top_down import GatedTanh, pool
+from pipeline.settings import ModelSettings
+
+HIDDEN, LOCATION_UNITS, GLIMPSES = 512, 128, 4
+LARGEST_SIDE = 14  # of the grid; a larger one is pooled
+GAIN = 0.3  # small inputs make Adam learn what pictures share before it learns to recognise each
+SAMPLED_QUESTIONS = 4
+CACHED_VALUES = 1 << 19
+
+
+class Standard(nn.Module):
+    """Centres and scales each unit, as measured before the first step."""
+
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self, units: int) -> None:
+        super().__init__()
+        self.register_buffer("shift", torch.zeros(units))
+        self.register_buffer("scale", torch.ones(units))
+
+    def measure(self, sample: Tensor) -> None:
+        variance, mean = torch.var_mean(sample.float(), 0, correction=0)
+        # The floors keep a unit that is constant in the sample from being blown up later.
+        floor = 0.05 * variance.mean().sqrt() + 1e-3 * mean.square().mean().sqrt() + 1e-12
+        self.scale.copy_(1 / (variance.sqrt() + floor))
+        self.shift.copy_(-mean * self.scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.addcmul(self.shift, x.float(), self.scale).clamp_(-8, 8)
+
+
+class Glimpses(nn.Module):
+    """Attention in two hops. The second can look beside what the first found, as "left of" needs.
+
+    Unnormalised gates add up what matches the question, which is a count.
+    """
+
+    code: Tensor | None
+    offsets: Tensor | None
+
+    def __init__(self, channels: int, grid: tuple[int, int] | None) -> None:
+        super().__init__()
+        d = LOCATION_UNITS
+        self.project, self.mix = nn.Linear(channels, d), nn.Linear(d, d)
+        self.queries = nn.Linear(HIDDEN, 3 * GLIMPSES * d)
+        self.follow = nn.Linear(GLIMPSES * d, GLIMPSES * d, bias=False)
+        self.output = nn.Linear(2 * GLIMPSES * d + GLIMPSES, HIDDEN)
+        self.register_buffer("code", grid and position_code(*grid), persistent=False)
+        self.register_buffer("offsets", grid and _offset_waves(*grid), persistent=False)
+        if self.code is not None and self.offsets is not None:
+            self.place = nn.Linear(self.code.shape[1], d, bias=False)
+            self.direction = nn.Linear(HIDDEN, GLIMPSES * self.offsets.shape[1])
+
+    def forward(self, v: Tensor, q: Tensor, batch: Batch, noise: float) -> tuple[Tensor, Tensor]:
+        """From (I, K, C) and (B, HIDDEN), return (B, HIDDEN) and the attention (B, K)."""
+        images, K = batch.images, v.shape[1]
+        x = self.project(v)
+        if self.code is not None:
+            x = x + self.place(self.code)
+        x = x + self.mix(functional.gelu(x))
+        spread = noise * x.detach().float().std() if noise else None
+
+        def scores(queries: Tensor) -> Tensor:  # (B, G, d) to (B, G, K)
+            padded = images.pad(queries)
+            s = images.unpad((padded.flatten(1, 2) @ x.mT).unflatten(1, padded.shape[1:3])).float()
+            s = s / math.sqrt(LOCATION_UNITS) * 4
+            return (
+                s
+                if batch.mask is None
+                else s.masked_fill(~images.spread(batch.mask)[:, None], -1e4)
+            )
+
+        first, second, counted = self.queries(q).unflatten(1, (3, GLIMPSES, -1)).unbind(1)
+        alpha = scores(first).softmax(-1)
+        found = pool(images.pad(alpha), x, images, spread).flatten(1)
+        s = scores(second + self.follow(found).view_as(second))
+        if self.offsets is not None:
+            s = s + self._beside(alpha, q)
+        beta = s.softmax(-1)
+        counts = scores(counted).sigmoid().sum(-1) * (8 / K) - 4
+        seen = torch.cat([found, pool(images.pad(beta), x, images, spread).flatten(1), counts], 1)
+        return self.output(seen), (alpha + beta).mean(1) / 2
+
+    def _beside(self, alpha: Tensor, q: Tensor) -> Tensor:
+        """Scores by the offset from where `alpha` looked: Σ cos(ω·(there - here) + φ)."""
+        assert self.offsets is not None
+        here_cos, here_sin = (alpha @ self.offsets).chunk(2, -1)
+        a, b = self.direction(q).unflatten(1, (GLIMPSES, -1)).chunk(2, -1)
+        turned = torch.cat([a * here_cos - b * here_sin, a * here_sin + b * here_cos], -1)
+        return turned @ self.offsets.T
+
+
+def _offset_waves(rows: int, columns: int) -> Tensor:
+    """(K, 2·waves): the cosines, then the sines, of a few waves along each axis."""
+    sines, cosines = position_code(rows, columns).unflatten(1, (2, 2, -1)).unbind(2)
+    return torch.cat([cosines.flatten(1), sines.flatten(1)], 1)
+
+
+class LightModel(Model):
+    reads = (
+        *("image", "dropout", "feature_noise", "classifier_width", "answer_vectors"),
+        *("sentence_encoder", "glimpses"),
+    )
+
+    def __init__(self, settings: ModelSettings, shape: Shape) -> None:
+        super().__init__(settings, shape)
+        width = settings.classifier_width
+        self.grid = shape.grid and (_pooled(shape.grid[0]), _pooled(shape.grid[1]))
+        self.sentence = Standard(shape.sentence_units)
+        self.question = GatedTanh(shape.sentence_units, HIDDEN)
+        self.dropout = nn.Dropout(settings.dropout)
+        self.hidden, self.output = nn.Linear(HIDDEN, width), nn.Linear(width, shape.answers)
+        nn.init.zeros_(self.output.weight)
+        self.shared = self.glimpses = None
+        if settings.answer_vectors:
+            self.shared = AnswerVectors(width, shape.answers, shape.sentence_units)
+            nn.init.zeros_(self.shared.project.weight)
+        if settings.image:
+            units = shape.summary_units or shape.channels
+            self.summary, self.whole = Standard(units), nn.Linear(units, HIDDEN)
+        if settings.image and settings.glimpses:
+            self.locations = Standard(shape.channels)
+            self.glimpses = Glimpses(shape.channels, self.grid)
+        self.trust = Trust(HIDDEN, shape) if shape.priors else None
+
+    def prepare(self, start: Start) -> None:
+        self.output.bias.copy_(start.answer_bias)
+        if self.shared is not None:
+            self.shared.vectors.copy_(start.answer_vectors)
+        samples: dict[Standard, list[Tensor]] = {}
+        for batch in start.sample(SAMPLED_QUESTIONS):
+            assert batch.sentences is not None
+            samples.setdefault(self.sentence, []).append(batch.sentences)
+            if self.settings.image:
+                samples.setdefault(self.summary, []).append(self._summary(batch))
+            if self.glimpses is not None:
+                v = self._maps(batch, nn.Identity())
+                v = v.flatten(0, 1) if batch.mask is None else v[batch.mask]
+                samples.setdefault(self.locations, []).append(v[torch.randperm(len(v))[:256]])
+        for standard, parts in samples.items():
+            standard.measure(torch.cat(parts))
+
+    def inner_parameters(self) -> list[nn.Parameter]:
+        return [*self.question.parameters(), *self.hidden.parameters()]
+
+    def forward(self, batch: Batch) -> Output:
+        assert batch.sentences is not None
+        fused = q = self.question(self.sentence(batch.sentences))
+        noise, attention = self.settings.feature_noise * self.training, None
+        if self.settings.image:
+            whole = self.summary(self._summary(batch))
+            seen = self.whole(GAIN * (whole + noise * torch.randn_like(whole) if noise else whole))
+            if self.glimpses is not None:
+                v = self._maps(batch, lambda part: self.locations(part).mul_(GAIN))
+                glimpsed, attention = self.glimpses(v, q, batch, noise)
+                seen, attention = seen + glimpsed, self._unpooled(attention)
+            fused = q * (1 + seen.tanh())
+        hidden = self.dropout(self.hidden(self.dropout(fused)).relu())
+        logits = classify(hidden, self.output, self.shared, batch.new_answers)
+        if self.trust is not None and batch.priors is not None:
+            logits = self.trust.add(logits, q, batch.priors)
+        return Output(logits, attention)
+
+    def _summary(self, batch: Batch) -> Tensor:
+        if batch.summary is not None:
+            return batch.summary
+        assert batch.features is not None
+        v, real = batch.features.decode(), batch.mask
+        mean = v.mean(1) if real is None else (v * real[..., None]).sum(1) / real.sum(1, True)
+        return batch.images.spread(mean)
+
+    def _maps(self, batch: Batch, prepare: Callable[[Tensor], Tensor]) -> Tensor:
+        """A few images at a time, so that their float32 values stay in a CPU's cache."""
+        assert batch.features is not None
+        codes, parts = batch.features.codes, []
+        step = len(codes) if codes.is_cuda else max(1, CACHED_VALUES // codes[0].numel())
+        for part in batch.features.split(step):
+            v = part.decode()
+            if self.shape.grid and self.grid and self.grid != self.shape.grid:
+                v = v.unflatten(1, self.shape.grid).permute(0, 3, 1, 2)
+                v = functional.adaptive_avg_pool2d(v, self.grid).flatten(2).mT
+            parts.append(prepare(v).to(self.shape.dtype))
+        return torch.cat(parts)
+
+    def _unpooled(self, attention: Tensor) -> Tensor:
+        if self.training or not self.grid or self.grid == self.shape.grid:
+            return attention
+        maps = functional.interpolate(attention.unflatten(1, (1, *self.grid)), self.shape.grid)
+        return functional.normalize(maps.flatten(1), 1)
+
+
+def _pooled(side: int) -> int:
+    return math.ceil(side / math.ceil(side / LARGEST_SIDE))

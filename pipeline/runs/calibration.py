@@ -1,0 +1,74 @@
+"""Making confidence mean what it says, on questions that were not trained on."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pipeline.runs.answering import ABSENT, chances
+from pipeline.runs.examples import Examples
+from pipeline.scoring.accuracy import soft_score
+from pipeline.scoring.answer_text import answer_class
+
+SAMPLE = 4096
+# As if so many questions had said that no correction is needed: few cannot earn certainty.
+DOUBT = 2.0
+LARGEST_FACTOR, STEPS = 8.0, 7
+
+
+def sample_rows(count: int) -> NDArray:
+    return np.sort(np.random.default_rng(0).permutation(count)[:SAMPLE])
+
+
+def credit(table: pa.Table, examples: Examples, rows: NDArray) -> Tensor:
+    """What each answer, or each choice, would score on those rows: shaped like their logits."""
+    answers, listed = examples.frozen.vocabulary.answers, examples.choices(rows)
+    usual, scores = _places(answers), np.zeros((len(rows), max(len(answers), *map(len, listed))))
+    for at, given in enumerate(table["answers"].take(rows).to_pylist()):
+        places = _places(listed[at]) if listed[at] else usual
+        for answer, matches in Counter(map(answer_class, given)).items():
+            if answer in places:
+                scores[at, places[answer]] = soft_score(np.array(matches), np.array(len(given)))
+    return torch.from_numpy(scores).float()
+
+
+def _places(answers: Sequence[str]) -> dict[str, int]:
+    return {answer_class(answer): at for at, answer in reversed(list(enumerate(answers)))}
+
+
+def temperature_for(logits: Tensor, scores: Tensor, binary: bool = False) -> float:
+    """The one at which the best answer's chance best foretells its score.
+
+    Questions that no answer fits count too, because new questions will have their like.
+    """
+    right = scores.gather(1, logits.argmax(1, keepdim=True))[:, 0]
+
+    def cost(temperature: float) -> float:
+        sure = chances(logits, temperature, binary).amax(1).clamp(1e-5, 1 - 1e-5)
+        surprise = -(right * sure.log() + (1 - right) * (1 - sure).log()).sum()
+        return float(surprise) + DOUBT * np.log(temperature) ** 2
+
+    return round(_least(cost)[0], 4)
+
+
+def steady_loss(logits: Tensor, scores: Tensor) -> float | None:
+    """The cross-entropy at its best temperature, so that mere overconfidence does not raise it."""
+    scores = scores * (logits > ABSENT / 2)
+    if not (possible := scores.sum(1) > 0).any():
+        return None
+    logits, targets = logits[possible], scores[possible] / scores[possible].sum(1, keepdim=True)
+    chosen = (logits * targets).sum(1)
+    return _least(lambda t: float(((logits / t).logsumexp(1) - chosen / t).mean()))[1]
+
+
+def _least(cost: Callable[[float], float]) -> tuple[float, float]:
+    """The temperature of the lowest cost, and that cost, by halving steps in its logarithm."""
+    best, factor = (cost(1.0), 1.0), LARGEST_FACTOR
+    for _ in range(STEPS):
+        factor **= 0.5
+        best = min(best, *((cost(t), t) for t in (best[1] * factor, best[1] / factor)))
+    return best[1], best[0]

@@ -1,0 +1,111 @@
+"""The answers to a question, and where the model looked."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+from PIL import Image
+
+from pipeline.encoders.images import BadImageError, picture_of, read_image
+from pipeline.encoders.spec import Extraction
+from pipeline.errors import PipelineError
+from pipeline.questions.tokens import tokenize
+from pipeline.runs.answering import ABSENT, Scored, Voice, chances, not_finite
+from pipeline.runs.outputs import own_output
+
+Picture = str | os.PathLike[str] | Image.Image
+
+
+class Answer(dict):
+    """`answer` and `probability`, as keys (the form that --json prints) and as attributes."""
+
+    @property
+    def answer(self) -> str:
+        return self["answer"]
+
+    @property
+    def probability(self) -> float:
+        return self["probability"]
+
+
+class Explanation(NamedTuple):
+    """None marks a part that the model lacks. With an `error`, there are no answers."""
+
+    question: str
+    answers: list[Answer] = []  # noqa: RUF012
+    words: list[str] = []  # noqa: RUF012
+    attention: NDArray | None = None  # (rows, columns), summing to 1
+    word_weights: dict[str, NDArray] | None = None  # for each scale, (words,)
+    related: NDArray | None = None  # (rows, columns): the most attended location's relations
+    unknown_words: Sequence[str] = ()  # which the model read as nothing
+    unscored: Sequence[str] = ()  # choices that the run has no way to score
+    error: str | None = None
+    spec: Extraction | None = None  # how the picture was decoded
+
+    def as_row(self) -> dict[str, Any]:
+        best, second, *_ = [*self.answers, Answer(), Answer()]
+        row = {"prediction": best.get("answer"), "confidence": best.get("probability")}
+        return row | {"runner_up": second.get("answer"), "error": self.error}
+
+    def plot(self, image: Picture, path: str | os.PathLike[str]) -> None:
+        """Draw the maps over `image`, the picture that was asked about, into a file."""
+        from pipeline.runs.plot import draw
+
+        try:
+            given = image if isinstance(image, Image.Image) else read_image(Path(image))
+            picture = picture_of(given, self.spec)
+        except BadImageError as error:
+            raise PipelineError(f"Cannot use the image {image}: {error}.") from None
+        with own_output(Path(path), "a plot", "--plot"):
+            draw(Path(path), picture, self)
+
+
+def explanations(
+    scored: Scored, voices: Sequence[Voice], temperature: float, top: int
+) -> Iterator[Explanation]:
+    """The maps are those of the first model that has any."""
+    examples, logits = voices[0].examples, scored.logits.cpu()
+    frozen, spec = examples.frozen, examples.frozen.manifest.identity
+    if not logits.isfinite().all():
+        raise not_finite()
+    probabilities = chances(logits, temperature, frozen.manifest.recipe.loss == "binary")
+    ranked = logits.argsort(dim=1, descending=True, stable=True)[:, :top].tolist()
+    shown = next((n for n, out in enumerate(scored.outputs) if out.attention is not None), 0)
+    for at, choices in enumerate(examples.choices(scored.rows)):
+        question = examples.texts[examples.text_of[scored.rows[at]]]
+        unscored = [choice for n, choice in enumerate(choices) if logits[at, n] < ABSENT / 2]
+        if choices and len(unscored) == len(choices):
+            cause = "None of the choices was a training answer, and this run cannot score others"
+            yield Explanation(question, error=f"{cause}: {', '.join(unscored)[:200]}.")
+            continue
+        names, words = choices or frozen.vocabulary.answers, tokenize(question)
+        numbers = (n for n in ranked[at] if n < len(names))
+        yield Explanation(
+            question,
+            [Answer(answer=names[n], probability=float(probabilities[at, n])) for n in numbers],
+            words,
+            *_maps(scored, voices, shown, at, len(words)),
+            frozen.unknown_words(question),
+            unscored,
+            spec=spec if isinstance(spec, Extraction) else None,
+        )
+
+
+def _maps(
+    scored: Scored, voices: Sequence[Voice], voice: int, at: int, words: int
+) -> tuple[NDArray | None, dict[str, NDArray] | None, NDArray | None]:
+    output, model = scored.outputs[voice], voices[voice].model
+    grid, attention, by_scale, related = model.shape.grid or (-1, 1), None, None, None
+    if output.attention is not None:
+        attention = output.attention[at].float().cpu().numpy().reshape(grid)
+        if output.relations is not None:
+            image = at if model.shape.modulated else int(scored.batch.images.owner[at])
+            row = output.relations[image, int(attention.argmax())]
+            related = row.float().cpu().numpy().reshape(grid)
+    if output.word_weights is not None:
+        scales = [str(scale) for scale in model.settings.scales] or ["mean"]
+        weights = output.word_weights[at, :, :words].float().cpu().numpy()
+        by_scale = dict(zip(scales, weights, strict=False))
+    return attention, by_scale, related

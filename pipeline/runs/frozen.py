@@ -1,0 +1,100 @@
+"""The parts of a run that never train, and that turn text into a model's inputs."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pipeline.encoders.spec import Extraction
+from pipeline.models.classifier import scaled_answers
+from pipeline.runs.cache import Cache, key_of
+from pipeline.runs.folder import PIECES, PRIOR, SENTENCES, TEXT, WORD_VECTORS, Saved
+from pipeline.runs.priors import Prior, prior_class
+from pipeline.system.console import Progress
+from pipeline.system.tensors import Tensors, quick_hash
+from pipeline.text.pieces import Pieces
+from pipeline.text.sentences import SentenceEncoder
+from pipeline.text.vocabulary import Vocabulary
+from pipeline.text.word_vectors import answer_words
+
+TEXTS_TOGETHER = 512
+
+
+class Sentences:
+    """A sentence encoder, with a cache."""
+
+    def __init__(self, weights: Tensors, note: str, device: torch.device) -> None:
+        self._weights, self._config, self._device = weights, json.loads(note), device
+
+    @cached_property
+    def _encoder(self) -> SentenceEncoder:
+        return SentenceEncoder(self._config, self._weights, self._device)
+
+    def __call__(self, texts: Sequence[str], folders: Sequence[Path] = ()) -> Tensor:
+        """(texts, units) float16."""
+        cache = Cache(folders, f"sentences-{quick_hash(self._weights) if folders else ''}")
+        keys, blocks = [key_of(text) for text in texts], []
+        with Progress("Reading questions", len(texts), "questions") as progress:
+            for start in range(0, len(texts), TEXTS_TOGETHER):
+                some = keys[start : start + TEXTS_TOGETHER]
+                if lacking := cache.missing(some):
+                    read = self._encoder([texts[start + at].replace("_", " ") for at in lacking])
+                    cache.put([some[at] for at in lacking], read)
+                blocks.append(cache.get(some).half())
+                progress.advance(len(some))
+        return torch.cat(blocks)
+
+
+class Frozen:
+    """Each part is read when it is first needed. None marks one that the run does not have."""
+
+    def __init__(self, run: Saved, device: torch.device) -> None:
+        self.run, self.manifest, self._device = run, run.manifest, device
+        self.vocabulary = Vocabulary(**run.vocabulary())
+
+    @cached_property
+    def sentences(self) -> Sentences | None:
+        if not self.manifest.sentence_units:
+            return None
+        return Sentences(*self.run.tensors(SENTENCES), self._device)
+
+    @cached_property
+    def pieces(self) -> Pieces | None:
+        return Pieces(self.run.tensors(PIECES)[0]) if self.manifest.has_pieces else None
+
+    @cached_property
+    def prior(self) -> Prior | None:
+        spec, run = self.manifest.identity, self.run
+        if not (self.manifest.priors and isinstance(spec, Extraction)):
+            return None
+        state = run.tensors(PRIOR)[0]
+        return prior_class(spec)(spec, lambda: run.tensors(TEXT)[0], state, self._device)
+
+    def unknown_words(self, question: str) -> list[str]:
+        """Those that the model reads as nothing."""
+        if self.manifest.sentence_units:
+            return []
+        new = self.vocabulary.new_words([question])
+        found = self.pieces.vectors(new) if new and self.pieces else {}
+        return [word for word in new if word not in found]
+
+    def answer_vectors(self, answers: Sequence[str]) -> Tensor | None:
+        """For answers that were never trained, on the scale of the model's own."""
+        if not self.manifest.model.answer_vectors:
+            return None
+        if self.sentences is not None:
+            vectors = self.sentences(answers).float()
+        elif self.pieces is not None:
+            nothing, parts = torch.zeros(self.manifest.word_units), map(answer_words, answers)
+            found = [[*self.pieces.vectors(part).values()] or [nothing] for part in parts]
+            vectors = torch.stack([torch.stack(each).mean(0) for each in found])
+        else:
+            return None
+        return scaled_answers(vectors, self._trained_answers)
+
+    @cached_property
+    def _trained_answers(self) -> Tensor:
+        return self.run.tensors(WORD_VECTORS)[0]["answers"]

@@ -1,0 +1,127 @@
+"""run.json, in every format that has been released."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from pipeline.encoders.spec import Identity, migrated
+from pipeline.errors import PipelineError
+from pipeline.settings import AttentionSettings, ModelSettings, Recipe
+from pipeline.system.files import from_printable, printable, relative_path
+
+FORMAT = 3
+
+
+class Link(msgspec.Struct, frozen=True):
+    """A path that still holds when the run moves alone, or together with its project."""
+
+    absolute: str
+    relative: str
+
+    @classmethod
+    def to(cls, target: Path, run: Path) -> "Link":
+        absolute = os.path.abspath(target)  # noqa: PTH100 (links in the path are kept)
+        return cls(printable(absolute), printable(relative_path(absolute, run.absolute())))
+
+    def follow(self, run: Path) -> Path:
+        near = Path(os.path.normpath(run / from_printable(self.relative)))
+        return near if near.exists() else Path(from_printable(self.absolute))
+
+    def has_moved(self, run: Path) -> bool:
+        return self.follow(run).resolve() != Path(from_printable(self.absolute)).resolve()
+
+
+class Tuning(AttentionSettings, frozen=True):
+    """Self-attention in the blocks between the cache's cut and the end of `stage`."""
+
+    stage: int = 3
+    weights_source: str = ""
+
+
+class Division(msgspec.Struct, frozen=True):
+    """How the run's splits are made from those of its data."""
+
+    by: Literal["content", "name"] = "content"  # formats 1 and 2 went by name, in the file's order
+    fold: int = 0  # the one that is left out, from 1
+    folds: int = 0
+    skip_missing: bool = False
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """Whatever was derived is frozen here, so a resumed run is the same run."""
+
+    format: int = FORMAT
+    model: ModelSettings
+    recipe: Recipe
+    tuning: Tuning | None
+    requested: list[str]  # the settings that the user gave
+    rule_forced: bool = False  # whether `rule` holds for a user's own table too
+    identity: Identity  # of the store
+    backbone_hash: str | None
+    vocabulary_hash: str | None = None
+    word_units: int
+    has_pieces: bool = False  # whether words outside the vocabulary get vectors
+    sentence_units: int = 0
+    summary_units: int = 0
+    priors: tuple[float, ...] = ()
+    data_hash: str
+    data: list[tuple[str, Link]]  # as --data gave it: a split or "", and a path
+    columns: dict[str, str] = {}
+    division: Division = Division()
+    store: Link | str  # a string is an object storage address
+
+
+class Average(msgspec.Struct, frozen=True, kw_only=True):
+    """A run of `fit`: the weighted sum of the logits of ordinary runs in its folder."""
+
+    format: int = FORMAT
+    members: dict[str, float]
+    temperature: float
+    question_only: str
+
+
+def encode(manifest: Manifest | Average) -> dict[str, Any]:
+    described = msgspec.to_builtins(manifest)
+    return described | {"checksum": checksum(described)}
+
+
+def checksum(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def decode(described: dict[str, Any], path: Path) -> Manifest | Average:
+    """Raises ValueError, KeyError or TypeError if it is damaged."""
+    if described["format"] > FORMAT:
+        raise PipelineError(
+            f"{path} has run format {described['format']}, and this release reads up to "
+            f"{FORMAT}. Upgrade vqa-pipeline."
+        )
+    if described["format"] == FORMAT or "checksum" in described:
+        if described.pop("checksum") != checksum(described):
+            raise ValueError("it fails its checksum")
+    else:
+        described = _migrated(described)
+    if "members" in described:
+        return msgspec.convert(described, Average)
+    return msgspec.convert(described, Manifest)
+
+
+def _migrated(old: dict[str, Any]) -> dict[str, Any]:
+    model, recipe = old["model"] | {"prior": False}, old["recipe"]
+    if old["format"] == 1:  # it lacks these, and was trained as with these values
+        model |= {"answer_vectors": False, "word_dropout": 0.0}
+        recipe |= {"inner_rate": 1.0}
+    if "rule" not in old["requested"]:
+        recipe |= {"rule": "auto"}
+    return old | {
+        "format": FORMAT,
+        "model": model,
+        "recipe": recipe,
+        "identity": migrated(old["identity"]),
+        "data": [("", old["data"])],
+        "division": {"by": "name"},
+    }

@@ -1,0 +1,57 @@
+"""Never replacing a file that we did not write, or one result with that of other data.
+
+A hidden list beside the outputs has the checksum and the subject of each.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from pipeline.errors import PipelineError
+from pipeline.system.files import file_hash, write_json
+
+LIST = ".pipeline-outputs.json"
+
+
+def _listed(folder: Path) -> dict[str, list[str]]:
+    with suppress(OSError, ValueError, RecursionError):
+        if isinstance(listed := json.loads((folder / LIST).read_bytes()), dict):
+            return listed
+    return {}
+
+
+def check_output(path: Path, subject: str | None, option: str = "--output") -> None:
+    """Refuse a path that holds anything but our own earlier output on this `subject`, or any."""
+    if path.is_dir():
+        raise PipelineError(f"{path} is a folder. Give {option} the name of a file.")
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return
+    entry = _listed(path.parent).get(ascii(path.name))
+    if not (path.is_file() and isinstance(entry, list) and entry[:1] == [file_hash(path)]):
+        cause = "is not a file that this command wrote, or has been changed since"
+    elif subject is not None and entry[1:] != [ascii(subject)]:
+        cause = f"holds {entry[-1][1:-1]}"
+    else:
+        return
+    raise PipelineError(
+        f"That would replace {path}, which {cause}. Choose another {option}, or remove the file."
+    )
+
+
+def record_output(path: Path, subject: str) -> None:
+    entry = {ascii(path.name): [file_hash(path), ascii(subject)]}
+    with FileLock(path.parent / f"{LIST}.lock"):
+        write_json(path.parent / LIST, _listed(path.parent) | entry)
+    with suppress(OSError):
+        (path.parent / f"{LIST}.lock").unlink()
+
+
+@contextmanager
+def own_output(path: Path, subject: str, option: str = "--output") -> Iterator[None]:
+    """Around the work that writes `path`. `subject` reads like "a report on runs/default"."""
+    check_output(path, subject, option)
+    yield
+    record_output(path, subject)

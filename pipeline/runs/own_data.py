@@ -1,0 +1,91 @@
+"""Which questions a run is to be scored on: its own, or another file's."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from pipeline.errors import PipelineError
+from pipeline.questions.dataset import DataSet
+from pipeline.questions.discovery import find_data
+from pipeline.runs import provenance
+from pipeline.runs.folder import TRAINED_ON, Run
+from pipeline.runs.manifest import Link
+from pipeline.runs.splits import FOLD, Located, Splits
+from pipeline.store.reader import FeatureStore
+from pipeline.system.console import say, silenced
+
+
+def chosen_split(
+    run: Run,
+    store: FeatureStore,
+    split: str | None,
+    data: Any,
+    columns: str | Mapping[str, str] | None,
+    skip_missing: bool,
+) -> tuple[DataSet, Located, bool]:
+    """The data set, the split, and whether they are the run's own."""
+    manifest = run.manifest
+    found = _find(run, store, data or run.data, columns)
+    skip_missing = skip_missing or manifest.division.skip_missing
+    if data and not _is_own(run, store, found):
+        return found, Located.find(found.choose(split), store, skip_missing), False
+    division = replace(manifest.division, skip_missing=skip_missing)
+    splits = Splits(found, store, manifest.recipe.splits, division)
+    if not data and _has_moved(run):
+        _check_same_project(run, splits)
+    # The file that it was trained on stands for the whole data set, as it did for `train`.
+    if split is None and data and found.named:
+        held = [name for name in found.splits if found.named in found.files(name)]
+        split = held[0] if len(held) == 1 and held[0] not in splits.trained_names else None
+    return found, splits.read(split or (FOLD if division.folds else "val")), True
+
+
+def _find(run: Run, store: FeatureStore, data: Any, columns: Any) -> DataSet:
+    """The run remembers its columns. Another file need not have them."""
+    if not columns and run.manifest.columns:
+        with suppress(PipelineError), silenced():
+            found = find_data(data, store.folders(), run.manifest.columns)
+            for source in found.sources:
+                found.fields(source)
+            return found
+    return find_data(data, store.folders(), columns)
+
+
+def _is_own(run: Run, store: FeatureStore, found: DataSet) -> bool:
+    """Whether it has the files that the run was trained on, wherever they now lie."""
+    if run.data and not _has_moved(run):
+        with suppress(PipelineError), silenced():
+            return _find(run, store, run.data, None).anchor.samefile(found.anchor)
+    manifest = run.manifest
+    splits = Splits(found, store, manifest.recipe.splits, manifest.division)
+    return bool(_same_training(run, splits))
+
+
+def _has_moved(run: Run) -> bool:
+    links = [link for _, link in run.manifest.data] + [run.manifest.store]
+    return not run.data or any(link.has_moved(run.home) for link in links if isinstance(link, Link))
+
+
+def _same_training(run: Run, splits: Splits) -> bool | None:
+    """Whether the run knows most of the training questions. None if there are none to look at."""
+    lenient = replace(splits.division, skip_missing=True)
+    with suppress(PipelineError), silenced():
+        training = Splits(splits.data, splits.store, run.manifest.recipe.splits, lenient).training
+        seen = run.tensors(TRAINED_ON)[0]
+        known = provenance.overlap(seen, training.table, training.images).questions
+        return 2 * known > len(training.split)
+    return None
+
+
+def _check_same_project(run: Run, splits: Splits) -> None:
+    anchor, same = splits.data.anchor, _same_training(run, splits)
+    if same is None:
+        say(f"{run.path} has moved, and is scored on the questions found at {anchor}.")
+    elif not same:
+        raise PipelineError(
+            f"{run.path} has moved, and the data beside it, {anchor}, is not what it was trained "
+            f"on ({run.manifest.data[0][1].absolute}). Say which to score on with --data, and "
+            "name its store with --features."
+        )

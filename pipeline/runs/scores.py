@@ -1,0 +1,150 @@
+"""`evaluate`: the score of a run, or of a results file. The second never loads torch."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipeline.errors import PipelineError
+from pipeline.questions.dataset import DataSet, submission_note
+from pipeline.questions.discovery import find_data
+from pipeline.questions.table import Split
+from pipeline.runs.folder import Run, is_run
+from pipeline.runs.manifest import checksum
+from pipeline.runs.outputs import check_output, record_output
+from pipeline.scoring.accuracy import summarize
+from pipeline.scoring.results import check_name, is_results, read_results, write_results
+from pipeline.system.console import say
+from pipeline.system.files import relative_path
+from pipeline.system.places import DEFAULT_RUN
+
+if TYPE_CHECKING:
+    from pipeline.runs.evaluation import Evaluation
+
+PathLike = str | os.PathLike[str]
+
+
+def evaluate(
+    run: PathLike | None = None,
+    *,
+    split: str | None = None,
+    data: Any = None,
+    columns: str | Mapping[str, str] | None = None,
+    features: PathLike | Sequence[PathLike] | None = None,
+    results: PathLike | None = None,
+    output: PathLike | None = None,
+    rule: str | int | None = None,
+    per_question: bool = False,
+    skip_missing: bool = False,
+    trust_code: bool = False,
+    device: str = "auto",
+) -> dict[str, Any]:
+    """Score a run, or with `results` anyone's file, and return what `--json` prints."""
+    rule = None if rule is None else str(rule)
+    if results is not None:
+        if output is not None or not Path(results).exists():
+            raise PipelineError(
+                f"--results takes an existing file to score, without --output; got {results}. "
+                "To choose where a run's answers are written, use --output alone."
+            )
+        questions, answers = _of_file(Path(results), run, split, data, columns, skip_missing)
+        return _result(questions, answers, Path(results), rule, per_question)
+
+    from pipeline.runs.evaluation import evaluate_run
+    from pipeline.system.devices import borrowed, claim_device
+
+    opened = Run(Path(run or DEFAULT_RUN))
+    if output is not None:
+        check_output(Path(output), None)
+        check_name(Path(output))
+    stores = [features] if isinstance(features, str | os.PathLike) else features or ()
+    with borrowed():
+        options = (columns, skip_missing, trust_code)
+        done = evaluate_run(
+            opened, split, data, [os.fspath(s) for s in stores], claim_device(device), *options
+        )
+    file = _write(done, Path(output) if output else None)
+    if note := submission_note(done.data, done.split):
+        say(note)
+    # Read back, so that what is scored and checked for completeness is the file itself.
+    result = _result(
+        done.split, read_results(file, done.split), file, rule or done.rule, per_question
+    )
+    return result | {
+        "trained_on": done.overlap.questions,
+        "trained_on_images": done.overlap.images,
+        "images": len(done.located.images.keys),
+        "left_out": done.located.skipped,
+        "finished": opened.is_finished(),
+        "warnings": done.warnings,
+    }
+
+
+def _write(done: "Evaluation", output: Path | None) -> Path:
+    """Other data than the run's own gets a file of its own."""
+    name, anchor = done.split.name, done.data.anchor
+    if not done.is_own:
+        place = relative_path(anchor.resolve(), done.run.path.resolve())
+        name += f"-{anchor.name.partition('.')[0][:40]}-{checksum(ascii(place))[:6]}"
+    file = output or done.run.path / f"results-{name}.json"
+    subject = f"the answers to '{name}'"
+    # Earlier releases kept no list of what they wrote.
+    if output or not (file.exists() and is_results(file)):
+        check_output(file, subject)
+    write_results(file, done.split, done.answers)
+    record_output(file, subject)
+    return file
+
+
+def _of_file(
+    results: Path, run: PathLike | None, split: str | None, data: Any, columns: Any, skip: bool
+) -> tuple[Split, list[str]]:
+    """Where a run held the split out, or left questions out of it, only the run knows it."""
+    opened = Run(Path(run)) if run else None
+    try:
+        found = _data(opened, data, columns)
+    except PipelineError:
+        if data or run or not is_run(Path(DEFAULT_RUN)):
+            raise
+        found = _data(Run(Path(DEFAULT_RUN)), data, columns)
+    try:
+        questions = found.choose(split)
+        return questions, read_results(results, questions)
+    except PipelineError:
+        if opened is None and is_run(Path(DEFAULT_RUN)):
+            opened = Run(Path(DEFAULT_RUN))
+        if opened and (skip or _makes_splits(opened, found)):
+            from pipeline.runs.own_data import chosen_split
+            from pipeline.store.reader import FeatureStore
+
+            with suppress(PipelineError):
+                store = FeatureStore.open(opened.store)
+                questions = chosen_split(opened, store, split, data, columns, skip)[1].split
+                return questions, read_results(results, questions)
+        raise
+
+
+def _data(run: Run | None, data: Any, columns: Any) -> DataSet:
+    if run is None or data:
+        return find_data(data, (), columns)
+    return find_data(run.data, (), columns or run.manifest.columns)
+
+
+def _makes_splits(run: Run, data: DataSet) -> bool:
+    division = run.manifest.division
+    return bool(division.folds or division.skip_missing or data.held_back or not data.has("val"))
+
+
+def _result(
+    split: Split, answers: list[str], file: Path, rule: str | None, each: bool
+) -> dict[str, Any]:
+    scores: dict[str, Any] = {
+        "overall": None,
+        "perAnswerType": {},
+        "perQuestionType": {},
+        "rule": None,
+    }
+    if split.answered:
+        scores = summarize(split, answers, rule, each)
+    return scores | {"questions": len(split), "split": split.name, "results": str(file)}

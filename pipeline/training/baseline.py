@@ -1,0 +1,48 @@
+"""The same model without the picture: what a run must beat for the picture to have counted."""
+
+import torch
+
+from pipeline.questions.discovery import find_data
+from pipeline.runs.folder import Run, is_run
+from pipeline.runs.splits import Splits
+from pipeline.settings import FIELDS, MODELS, Asked, flat
+from pipeline.store.reader import FeatureStore
+from pipeline.system.console import say, silenced
+from pipeline.training.distributed import Ranks
+from pipeline.training.start import Job, check_data
+from pipeline.training.train import train_job
+
+QUESTION_ONLY = "question-only"
+
+
+def blind(asked: Asked) -> Asked:
+    """A user's own model need not be able to do without the picture, so ours stands in."""
+    given = {key: value for key, value in asked.given.items() if key in FIELDS}
+    if given.get("model") not in MODELS:
+        given["model"] = "relation"
+    return Asked(given | {"image": False, "prior": False}).loosened()
+
+
+def question_only(run: Run, device: torch.device, store: FeatureStore | None = None) -> Run:
+    """It is trained once, into the run's folder. That needs the run's own data and store."""
+    manifest, path = run.manifest, run.path / QUESTION_ONLY
+    if not manifest.model.image:
+        return run
+    if run.average is not None:
+        return Run(run.path / run.average.question_only)
+    if is_run(path) and Run(path).is_finished():
+        return Run(path)
+    has = flat(manifest.model, manifest.recipe)
+    # It stops by its own val score, so that it is as strong as it can be.
+    kept = {*manifest.requested, "model"} - {"epochs", "patience"}
+    loose = set() if manifest.rule_forced else {"rule"}
+    asked = blind(Asked({key: has[key] for key in kept if key in has}))
+    asked = Asked(asked.values, asked.loose - {"rule"} | loose)
+    store = store or FeatureStore.open(run.store)
+    say(f"Training the same model without the picture, to compare with, into {path}.")
+    with silenced():
+        data = find_data(run.data, store.folders(), manifest.columns)
+        splits = Splits(data, store, manifest.recipe.splits, manifest.division)
+        check_data(run, splits)
+        train_job(Job(path, asked, splits), Ranks(device))
+    return Run(path)

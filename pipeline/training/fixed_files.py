@@ -1,0 +1,143 @@
+"""The files of a run that never change. Each follows from its settings, data and store."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pipeline.encoders.spec import Extraction
+from pipeline.errors import PipelineError
+from pipeline.runs import provenance
+from pipeline.runs.examples import Questions, cache_folders
+from pipeline.runs.folder import (
+    BACKBONE,
+    PIECES,
+    PRIOR,
+    RESTORE,
+    SENTENCES,
+    TEXT,
+    TRAINED_ON,
+    VOCABULARY,
+    WORD_VECTORS,
+    Run,
+)
+from pipeline.runs.frozen import Sentences
+from pipeline.runs.manifest import checksum
+from pipeline.runs.priors import prior_class
+from pipeline.runs.splits import Splits
+from pipeline.settings import ModelSettings, Recipe
+from pipeline.system.console import say
+from pipeline.system.files import link_or_copy, write_json
+from pipeline.system.tensors import Tensors, load_tensors, quick_hash, save_tensors
+from pipeline.text.sentences import load_sentence_encoder
+from pipeline.text.vocabulary import Vocabulary
+from pipeline.text.word_vectors import Vectors, initial_vectors
+
+LARGE_BYTES = 40 << 20  # such a file is a hard link to a like one, where there is one
+NEIGHBOURS = 8
+
+
+class FixedFiles:
+    def __init__(
+        self, path: Path, model: ModelSettings, recipe: Recipe, splits: Splits, device: torch.device
+    ) -> None:
+        self._path, self._model, self._recipe, self._device = path, model, recipe, device
+        self._training, self._store = splits.training, splits.store
+        self._folders = cache_folders(splits.store, path)
+
+    def write(self, resnet: Tensors | None) -> dict[str, Any]:
+        """Return what run.json records about them."""
+        facts = self._write_vocabulary() | self._write_vectors()
+        self._write_trained_on()
+        if self._model.image:
+            self._write_backbone(resnet)
+        return facts | (self._write_prior() if self._model.prior else {})
+
+    def mend(self, run: Run, resnet: Tensors | None) -> None:
+        manifest = run.manifest
+        writers: dict[str, tuple[object, Callable[[], object]]] = {
+            VOCABULARY: (True, self._write_vocabulary),
+            WORD_VECTORS: (True, self._write_vectors),
+            PIECES: (manifest.has_pieces, self._write_vectors),
+            SENTENCES: (manifest.sentence_units, self._write_vectors),
+            TRAINED_ON: (True, self._write_trained_on),
+            BACKBONE: (manifest.backbone_hash, lambda: self._write_backbone(resnet)),
+            TEXT: (manifest.priors, self._write_prior),
+            PRIOR: (manifest.priors, self._write_prior),
+        }
+        for name, (expected, write) in writers.items():
+            if expected and not _is_sound(run, name):
+                say(f"{run.path / name} is missing or damaged, and is made again.")
+                write()
+                if not _is_sound(run, name):
+                    raise PipelineError(f"{run.path / name} cannot be made as it was. {RESTORE}")
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary.of(self._training.table, self._recipe.answers)
+
+    def _write_vocabulary(self) -> dict[str, Any]:
+        described = {"words": self._vocabulary.words, "answers": self._vocabulary.answers}
+        write_json(self._path / VOCABULARY, described)
+        return {"vocabulary_hash": checksum(described)}
+
+    def _write_vectors(self) -> dict[str, Any]:
+        vocabulary, light = self._vocabulary, self._model.model == "light"
+        if light:
+            config, weights = load_sentence_encoder(self._model.sentence_encoder)
+            self._share(SENTENCES, weights, note := json.dumps(config))
+            answers = Sentences(weights, note, self._device)(vocabulary.answers, self._folders)
+            vectors = Vectors(torch.zeros(len(vocabulary.words), 1), answers.float(), None)
+        else:
+            vectors = initial_vectors(vocabulary, self._recipe.word_vectors, self._recipe.seed)
+        if vectors.pieces is not None:
+            save_tensors(self._path / PIECES, vectors.pieces.tensors)
+        save_tensors(
+            self._path / WORD_VECTORS, {"vectors": vectors.words, "answers": vectors.answers}
+        )
+        return {
+            "word_units": vectors.words.shape[1],
+            "has_pieces": vectors.pieces is not None,
+            "sentence_units": vectors.answers.shape[1] * light,
+            "summary_units": self._store.identity.channels * bool(self._store.identity.extra),
+        }
+
+    def _write_trained_on(self) -> None:
+        seen = provenance.record(self._training.table, self._training.images)
+        save_tensors(self._path / TRAINED_ON, seen)
+
+    def _write_backbone(self, resnet: Tensors | None) -> None:
+        if weights := resnet or self._store.weights():
+            self._share(BACKBONE, weights)
+
+    def _write_prior(self) -> dict[str, Any]:
+        spec, weights, state = self._store.identity, self._store.text_weights(), Tensors()
+        assert isinstance(spec, Extraction)
+        self._share(TEXT, weights)
+        prior = prior_class(spec)(spec, lambda: weights, state, self._device)
+        asked = Questions(self._training.table, self._training.images, self._store)
+        units = prior.fit(self._vocabulary.answers, asked, self._folders)
+        save_tensors(self._path / PRIOR, state)
+        return {"priors": prior.trust, "summary_units": units}
+
+    def _share(self, name: str, tensors: Tensors, note: str = "") -> None:
+        """A large encoder takes the disk once, for its store and all the runs beside this one."""
+        if sum(tensor.nbytes for tensor in tensors.values()) >= LARGE_BYTES:
+            near = [*self._path.parent.glob(f"*/{name}")][:NEIGHBOURS]
+            near += [*self._path.parent.parent.glob(f"*/*/{name}")][:NEIGHBOURS]
+            wanted = quick_hash(tensors, note)
+            for file in [*([self._store.local / name] if self._store.local else []), *near]:
+                with suppress(PipelineError):
+                    if quick_hash(*load_tensors(file, "", mapped=True)) == wanted:
+                        return link_or_copy(file, self._path / name)
+        return save_tensors(self._path / name, tensors, note)
+
+
+def _is_sound(run: Run, name: str) -> bool:
+    with suppress(PipelineError):
+        return bool(run.vocabulary() if name == VOCABULARY else run.tensors(name))
+    return False
