@@ -40,8 +40,12 @@ class Candidate:
 def scan(folder: Path, columns: Columns) -> list[Candidate]:
     """The files of a folder, and of its subfolders that are named like a split."""
     files, folders = listing(folder)
-    found = examine_all(files, columns)
-    for inner in folders:
+    return examine_all(files, columns) + scan_splits(folder, folders, columns)
+
+
+def scan_splits(folder: Path, subfolders: Sequence[Path], columns: Columns) -> list[Candidate]:
+    found = []
+    for inner in subfolders:
         word, pattern = split_word(inner.name)
         for one in examine_all(listing(inner)[0], columns) if word else []:
             if one.source.kind == "gqa":  # train_all_questions is a folder of shards

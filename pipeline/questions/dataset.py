@@ -52,7 +52,9 @@ class DataSet:
     @property
     def anchor(self) -> Path:
         """One of the files. Passed as --data, it selects this data set among others."""
-        return min(self.sources, key=lambda source: (source.split != "train", source.split)).path
+        return min(
+            self.sources, key=lambda s: (len(s.path.parts), s.split != "train", s.split)
+        ).path
 
     @property
     def splits(self) -> list[str]:

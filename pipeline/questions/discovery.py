@@ -8,11 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError, examples
-from pipeline.questions.candidates import Candidate, examine_all, listing, named_source, scan
+from pipeline.questions.candidates import (
+    Candidate,
+    examine_all,
+    listing,
+    named_source,
+    scan,
+    scan_splits,
+)
 from pipeline.questions.dataset import DataSet, Source
 from pipeline.questions.families import best_family, families_of, settle
 from pipeline.questions.fields import Columns, find_fields, found_fields, parse_columns
-from pipeline.questions.splits import split_in, split_name
+from pipeline.questions.splits import split_in, split_name, split_word
 from pipeline.system.console import say
 
 StrPath = str | os.PathLike[str]
@@ -158,8 +165,11 @@ def _around(file: Path, columns: Columns) -> DataSet:
     """The data set that a file belongs to. The file itself wins over a twin in another format."""
     beside = examine_all(listing(file.parent)[0], columns)
     scans = [beside]
-    if split_in(file.absolute().parent.name):
-        scans.insert(0, scan(Path(os.path.normpath(file.parent / "..")), columns))
+    word, pattern = split_word(file.absolute().parent.name)
+    if word and split_in(file.name) in ("", split_name(word)):  # each split may have a folder
+        above = Path(os.path.normpath(file.parent / ".."))
+        alike = [folder for folder in listing(above)[1] if split_word(folder.name)[1] == pattern]
+        scans.insert(0, scan_splits(above, alike, columns) if len(alike) > 1 else [])
     for found in scans:
         for family in families_of(found):
             own = next((one for one in family if _is(file, one.source)), None)

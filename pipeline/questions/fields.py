@@ -61,6 +61,7 @@ def find_fields(names: Iterable[str], columns: Columns) -> Fields:
     names = list(names)
     found = {role: _given(text, names) for role, text in columns.items()}
     taken = {name for given in found.values() for name in given}
+    taken -= {name for name in found.get("group", ()) if plain(name) in USUAL["image"]}
     free = {plain(name): name for name in reversed(names) if name not in taken}
     for role in USUAL.keys() - found.keys():
         found[role] = tuple([free[usual] for usual in USUAL[role] if usual in free][:1])

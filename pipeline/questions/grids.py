@@ -121,7 +121,8 @@ def _headless(rows: Sequence[Sequence[Any]], reading: Reading) -> list[str] | No
         return names
     texts = list(zip_longest(*map(_texts, rows), fillvalue=""))[: len(names)]
     asked = [at for at, cells in enumerate(texts) if _are_questions(cells)]
-    if len(asked) != 1 or len(names) < 2:
+    even = sum(len(cells) == len(names) for cells in rows) >= 0.8 * len(rows)  # prose is not
+    if len(asked) != 1 or len(names) < 2 or not even:
         return None
     question = asked[0]
     others = [at for at in range(len(names)) if at != question]

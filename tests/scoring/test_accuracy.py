@@ -2,6 +2,7 @@ import gzip
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,14 @@ from hypothesis import strategies as st
 
 import pipeline
 from pipeline.questions.table import Split, make_table
-from pipeline.scoring.accuracy import question_scores, soft_score, summarize
+from pipeline.scoring.accuracy import (
+    is_official,
+    question_scores,
+    rule_in_words,
+    soft_score,
+    summarize,
+)
+from pipeline.scoring.answer_text import answer_class
 from tests.support.project import ok, refused
 
 
@@ -23,8 +31,9 @@ def split_of(references):
 
 @pytest.mark.parametrize("rule", ["2021", "2016"])
 @pytest.mark.parametrize("name", ["real", "edge"])
-def test_every_official_figure_is_matched(shared, name, rule):
-    folder = shared / "scoring" / name
+def test_every_official_figure_is_matched(request, name, rule):
+    generated = Path(__file__).parent / name
+    folder = generated if name == "edge" else request.getfixturevalue("shared") / "scoring" / name
     expected = json.loads(gzip.decompress((folder / "expected.json.gz").read_bytes()))[rule]
     results = ("--results", folder / "results.json.gz")
     found = ok("eval", "--data", folder, *results, "--rule", rule, "--per-question")
@@ -52,9 +61,43 @@ def test_known_scores(references, answer, in_2021, in_2016):
 
 
 def test_a_tie_rounds_away_from_zero_and_the_rule_is_named():
-    summary = summarize(split_of([["a1"]] * 32), ["a1"] + ["b"] * 31, "2021")
+    summary = summarize(split_of([["a1"]] * 32), ["a1"] + ["b"] * 31)
     assert (summary["overall"], summary["rule"]) == (3.13, "exact")
-    assert summarize(split_of([["x"], ["x"] * 4]), ["x", "x"], "2016")["rule"] == "2016+exact"
+    assert summarize(split_of([["x"], ["x"] * 4]), ["x", "x"], "2016")["rule"] == "2016+exact-vqa"
+    assert "2016 rule; with fewer than four" in rule_in_words("2016+exact-vqa")
+
+
+@pytest.mark.parametrize("count", [1, 5])
+@pytest.mark.parametrize(
+    ("reference", "answer", "expected"),
+    [
+        ("-5", "5", 0),
+        ("A+", "A-", 0),
+        ("<5", ">5", 0),
+        ("None", "0", 0),
+        ("x²", "x2", 0),
+        ("Red", "red", 100),
+        ("dark\u00a0 red", " Dark red", 100),
+        ("Caf\u00e9", "cafe\u0301", 100),
+    ],
+)
+def test_a_table_is_scored_by_the_one_equality(reference, answer, expected, count):
+    assert summarize(split_of([[reference] * count]), [answer])["overall"] == expected
+    assert (answer_class(reference) == answer_class(answer)) == bool(expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rule", "overall"),
+    [("vqa", "2021", 50), ("vizwiz", "2016", 100), ("gqa", "consensus", 50)],
+)
+def test_each_data_set_has_its_own_rule(kind, rule, overall):
+    split = replace(split_of([["yes"] * 10, ["2"] * 9 + ["3"]]), kind=kind)
+    summary = summarize(split, ["Yes", "two"])
+    assert (summary["rule"], summary["overall"], is_official(split)) == (
+        rule,
+        overall,
+        kind != "gqa",
+    )
 
 
 @given(st.lists(st.lists(st.sampled_from("xyz"), min_size=1, max_size=12), min_size=1, max_size=6))
