@@ -63,9 +63,15 @@ def verify(features: str, drop_damaged: bool, as_json: bool) -> None:
     default=100,
     help="The most boxes that an image of a TSV may have.  [default: 100]",
 )
+@click.option("--like", metavar="STORE", help="Take them to be from the same detector as these.")
 @options.as_json
 def import_(
-    files: tuple[Path, ...], features: str, storage: str, max_boxes: int, as_json: bool
+    files: tuple[Path, ...],
+    features: str,
+    storage: str,
+    max_boxes: int,
+    like: str | None,
+    as_json: bool,
 ) -> None:
     """Stream bottom-up TSV (original or LXMERT's) or pytorch-vqa's HDF5 into a store.
 
@@ -77,7 +83,8 @@ def import_(
     from pipeline.store.folder import open_folder
     from pipeline.system.console import say
 
-    imported, skipped = import_files(files, open_folder(features), storage, max_boxes)
+    store, other = open_folder(features), open_folder(like) if like else None
+    imported, skipped = import_files(files, store, storage, max_boxes, other)
     result = {"imported": imported, "skipped": skipped, "features": features}
     show(result, as_json, _counts(result, "Imported") + ".")
     say(f"Next: pipeline train{options.unless_default('--features', features)}")

@@ -1,6 +1,6 @@
 """What a file of features made elsewhere offers to the importer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import NamedTuple
 
 from numpy.typing import NDArray
@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 class Item(NamedTuple):
     name: str
     key: str
-    load: Callable[[], NDArray]  # (K, C); never called for content that the store has
+    load: Callable[[], NDArray]  # (K, C); not needed for content that the store has
+
+
+class Cut(NamedTuple):
+    """A row that breaks off. A writer that was stopped and restarted repeats it, whole."""
+
+    name: str
+    problem: str
 
 
 class Foreign(NamedTuple):
@@ -17,4 +24,4 @@ class Foreign(NamedTuple):
     locations: int
     grid: tuple[int, int] | None
     total: int | None  # of images, where known without reading them
-    items: Callable[[], Iterator[Item]]
+    items: Callable[[], Generator[Item | Cut, None, None]]

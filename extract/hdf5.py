@@ -3,7 +3,7 @@
 We add `names`, which keeps images that have no COCO id, and for lists of boxes `locations`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extract.foreign import Foreign, Item
-from pipeline.encoders.images import content_key
+from pipeline.encoders.sources import content_key
 from pipeline.errors import PipelineError
 from pipeline.questions.matching import image_number
 from pipeline.store.reader import FeatureStore
@@ -21,6 +21,7 @@ from pipeline.system.files import replacing
 from pipeline.system.threads import map_ahead
 
 BLOCK_BYTES = 16 << 20
+SUFFIXES = (".h5", ".hdf5", ".hdf", "")
 
 
 def open_hdf5(path: Path) -> Foreign:
@@ -38,7 +39,7 @@ def open_hdf5(path: Path) -> Foreign:
             f"and as many `ids`: {error}."
         ) from None
 
-    def items() -> Iterator[Item]:
+    def items() -> Generator[Item, None, None]:
         step = max(1, BLOCK_BYTES // (2 * channels * height * width))
         with h5py.File(path, "r") as file:
             for start in range(0, count, step):
@@ -55,6 +56,8 @@ def _locations(maps: NDArray, count: int | None) -> NDArray:
 
 
 def export_hdf5(store: FeatureStore, path: Path) -> int:
+    if path.suffix.lower() not in SUFFIXES:
+        raise PipelineError(f"An export is HDF5, so name it {path.with_suffix('.h5')}.")
     if path.exists():
         raise PipelineError(f"{path} already exists. Remove it, or choose another name.")
     names, grid, channels = store.images, store.identity.grid, store.identity.channels

@@ -33,9 +33,9 @@ def stamp_of(status: os.stat_result) -> str:
 
 
 def _container(name: str) -> str | None:
-    """The file that holds a picture named like `train.parquet#12`."""
-    file, _, row = name.rpartition("#")
-    return file if file and row.isdecimal() else None
+    """The file that holds a picture named like `train.parquet#12`, or `#12.1` with a column."""
+    file, _, cell = name.rpartition("#")
+    return file if file and cell.replace(".", "", 1).isdecimal() else None
 
 
 def relocated(names: Sequence[str], origins: Sequence[str], was: str, now: Path) -> list[str]:

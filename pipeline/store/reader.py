@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+import posixpath
 import shlex
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
@@ -109,12 +110,25 @@ class FeatureStore:
     def check_current(self, names: Iterable[str]) -> None:
         """Refuse those of the store's names whose files are at hand, and have been changed."""
         if stale := origins.changed(self.folder, self.index, set(names)):
-            command = ["--images", self.index[stale[0]].origin, "--features", self.path]
             raise PipelineError(
                 f"{len(stale):,} images have changed since their features were extracted: "
-                f"{examples(stale)}. Bring the store up to date with `pipeline extract "
-                f"{shlex.join(command)}` and the options that made it."
+                f"{examples(stale)}. To bring the store up to date, run {self._refresh(stale)}."
             )
+
+    def _refresh(self, stale: Sequence[str]) -> str:
+        """The commands that extract these again."""
+        spec, by_origin = self.identity, dict[str, list[str]]()
+        assert isinstance(spec, Extraction)
+        for name in stale:
+            by_origin.setdefault(self.index[name].origin, []).append(posixpath.dirname(name))
+        options = ["--features", self.path, "--backbone", spec.backbone]
+        if spec.family == "resnet":  # a transformer's settings follow the store by themselves
+            options += ["--stage", str(spec.stage), "--size", str(spec.size)]
+            options += ["--weights", self.layout.weights_source or "FILE"]
+        options += ["--attention", "RUN"] if spec.attention else []
+        folders = (Path(origin, posixpath.commonpath(dirs)) for origin, dirs in by_origin.items())
+        commands = (shlex.join(["--images", str(folder), *options]) for folder in folders)
+        return examples([f"`pipeline extract {command}`" for command in commands], 3)
 
     def why_lacking(self) -> str:
         """Explain names in the index that have no features."""

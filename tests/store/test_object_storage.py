@@ -43,10 +43,10 @@ class Server:
         self.folder, self.ports = folder, {name: free_port() for name in names}
         self.log = (folder / "server.log").open("a")
         self.environment = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.ports['s3.port']}",
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.ports['s3.port']}/",
             "AWS_ACCESS_KEY_ID": "tester",
             "AWS_SECRET_ACCESS_KEY": "not-a-secret",
-            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_REGION": "us-east-1",
             "AWS_EC2_METADATA_DISABLED": "true",
         }
 
@@ -55,6 +55,8 @@ class Server:
         flags += [
             "-master.volumeSizeLimitMB=256",
             "-volume.max=0",
+            "-master.electionTimeout=500ms",
+            "-master.heartbeatInterval=100ms",
             "-master.telemetry=false",
             "-s3.port.iceberg=0",
         ]
@@ -112,7 +114,7 @@ def restarting_at(call, function, server):
 
 
 def test_every_stage_with_the_server_restarted_in_mid_run(server, project, monkeypatch):
-    address = "s3://features/a/b.zarr"
+    address = "s3://features/a b/c.zarr"
     monkeypatch.setattr(layout, "MAX_SHARD_ROWS", 10)
     monkeypatch.setattr(StoreWriter, "record", restarting_at(2, StoreWriter.record, server))
     monkeypatch.setattr(Trainer, "_update", restarting_at(2, Trainer._update, server))

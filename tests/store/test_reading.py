@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from pipeline import FeatureStore, PipelineError
-from pipeline.encoders.images import content_key
+from pipeline.encoders.sources import content_key
 from pipeline.encoders.spec import Extraction
 from pipeline.store import layout, origins
 from pipeline.store.catalogue import Entry
@@ -24,6 +24,8 @@ from pipeline.system.files import printable
 from pipeline.system.tensors import quick_hash, save_tensors
 from tests.store.support import GRID, NAMES, read_by_workers, write_store
 from tests.support.project import TINY, invoke, ok, picture, write_pictures
+
+SPEC = Extraction(backbone="some", weights="w", size=32, channels=3, grid=(1, 1))
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -104,7 +106,7 @@ def test_no_flipped_bit_in_any_file_is_read_as_features(sound, data):
 
 
 def test_a_store_without_features_takes_other_settings_and_a_field_can_come_later():
-    first = Extraction(backbone="some", weights="w", size=32, channels=3, grid=(1, 1))
+    first = SPEC
     write_store("store", [], first)
     Path("store", layout.WEIGHTS).write_text("of the failed attempt")
     second = structs.replace(first, channels=8, storage="float16")
@@ -129,13 +131,13 @@ def index_files(project, names):
         file.write_text(file.name)
         stamp = origins.stamp_of(file.stat())
         entries[name] = Entry(content_key(file.read_bytes()), printable(folder), stamp)
-    with writing(open_folder(f"{project}/store"), layout.Layout.new(GRID, None)) as writer:
+    with writing(open_folder(f"{project}/store"), layout.Layout.new(SPEC, None)) as writer:
         writer.name(entries)
 
 
 @pytest.mark.parametrize("project", ["project", os.fsdecode(b"caf\xe9")], ids=["plain", "latin-1"])
 def test_only_changed_content_is_stale(project):
-    names = ["touched", "same-size", "longer", "deleted", "kept.parquet#1", "grown.parquet#0"]
+    names = ["touched", "same-size", "longer", "deleted", "kept.parquet#1.2", "grown.parquet#0"]
     index_files(project, names)
     images, store = Path(project, "images"), FeatureStore(f"{project}/store")
     store.check_current(names)
@@ -178,7 +180,7 @@ def test_an_edit_in_a_copied_project_is_mended_as_advised():
     with pytest.raises(PipelineError) as refusal:
         FeatureStore("copy/store").check_current(["1.png"])
     advised = str(refusal.value).split("`")[1].split()[1:]
-    assert ok(*advised, *TINY)["extracted"] == 1
+    assert ok(*advised)["extracted"] == 1
     for project in ("first", "copy"):
         FeatureStore(f"{project}/store").check_current(["0.png", "1.png"])
 

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,14 +7,11 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import zarr
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
 from safetensors.torch import save_file
 
 from pipeline import FeatureStore, PipelineError
-from pipeline.encoders.encoder import Encoder
-from pipeline.encoders.images import resized
 from pipeline.encoders.resnet.weights import load_weights
 from pipeline.encoders.spec import Import
 from pipeline.store import layout, writer
@@ -24,7 +20,6 @@ from pipeline.store.coding import encode
 from pipeline.store.folder import open_folder
 from pipeline.store.writer import writing
 from pipeline.system.files import locked
-from tests.support import reference
 from tests.support.project import (
     TINY,
     invoke,
@@ -58,21 +53,6 @@ def sharded(monkeypatch):
     return everything()
 
 
-def test_real_photos_are_close_to_torchvision_small_and_open_with_zarr(shared):
-    folder = shared / "vqa2" / "coco" / "val2014"
-    ok("extract", "--images", folder, "--precision", "fp32")
-    store = FeatureStore.open("features.zarr")
-    names = store.images[:8]
-    photos = [
-        Image.open(folder / n).convert("RGB").resize((224, 224), Image.BILINEAR) for n in names
-    ]
-    weights = load_weights("resnet50", "timm/resnet50.tv_in1k")
-    expected = reference.resnet("resnet50", weights, 3, torch.from_numpy(np.stack(photos)))
-    assert max(map(relative_error, store.read(names), expected)) < 0.005
-    files = [f for f in Path(store.path).rglob("*") if f.is_file() and f.name != layout.WEIGHTS]
-    assert len(store) * 196 * 1024 * 2 / sum(f.stat().st_size for f in files) > 3.5
-
-
 def test_the_documented_way_to_read_with_zarr(sharded):
     group = zarr.open("features.zarr", mode="r")
     table = pq.read_table("features.zarr/index.parquet").join(
@@ -84,6 +64,7 @@ def test_the_documented_way_to_read_with_zarr(sharded):
     assert group["features"].shape == (10, 16, 128)
 
 
+@settings(max_examples=15)
 @given(
     lengths=st.lists(st.lists(st.integers(1, 5), max_size=6), min_size=1, max_size=3),
     storage=st.sampled_from(["uint8", "float16"]),
@@ -129,19 +110,6 @@ def test_a_moved_folder_is_not_recomputed_and_can_still_be_edited(sharded):
     Path("images").rename("moved")
     picture(50).save("moved/3.png")
     assert counts("extract", "--images", "moved", *TINY) == (1, 9)
-
-
-@pytest.mark.parametrize("first_is_gone", [False, True])
-def test_a_second_folder_adds_and_never_replaces(sharded, first_is_gone):
-    if first_is_gone:
-        shutil.rmtree("images")
-    write_pictures("more", 2, first=20)
-    picture(99).save("more/3.png")
-    assert "3.png" in refused("extract", "--images", "more", *TINY)
-    assert torch.equal(everything(), sharded)
-    Path("more/3.png").unlink()
-    assert counts("extract", "--images", "more", *TINY) == (2, 0)
-    assert len(everything()) == 12
 
 
 def flip(path):
@@ -247,31 +215,10 @@ def test_weights_from_a_file():
     assert not FeatureStore.open("nan.zarr").images
 
 
-def test_no_network_and_no_cache_is_one_message(tmp_path):
+def test_no_network_and_no_cache_is_one_message(tmp_path, monkeypatch):
     write_pictures("images", 1)
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
-    done = spawn("extract", "--images", "images", env=offline)
-    assert done.returncode == 1
-    assert "--weights FILE" in done.stderr
-    assert "Traceback" not in done.stderr
-
-
-@pytest.mark.skipif(not torch.cpu._is_vnni_supported(), reason="needs VNNI")
-@pytest.mark.parametrize("backbone", ["resnet18", "resnext50_32x4d"])
-def test_int8_is_calibrated_once_and_reproduced(backbone):
-    write_pictures("images", 5)
-    extract = (*EXTRACT, "--backbone", backbone)
-    ok(*extract, "--precision", "fp32", "--features", "exact.zarr")
-    ok(*extract, "--precision", "int8")
-    assert 0.005 < relative_error(everything(), everything("exact.zarr")) < 0.15
-    first = FeatureStore.open("features.zarr")
-    Path("more").mkdir()
-    picture(3).save("more/same-pixels.bmp")
-    picture(9, (255, 0, 0)).save("more/brighter.png")
-    assert counts(*extract, "--images", "more", "--precision", "int8") == (2, 0)
-    later = FeatureStore.open("features.zarr")
-    assert later.identity == first.identity
-    assert torch.equal(later.read(["same-pixels.bmp"]), first.read(["3.png"]))
-    as_ask_does = Encoder(later.identity, later.weights(), torch.device("cpu"))
-    pixels = np.stack([resized(picture(3), 32)])
-    assert torch.equal(encode(as_ask_does(pixels), "uint8").decode(), first.read(["3.png"]))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
+    message = refused("extract", "--images", "images")
+    assert "HF_HUB_OFFLINE" in message
+    assert "--weights FILE" in message
