@@ -1,19 +1,27 @@
 """eval, ask and report. Heavy imports wait until a command runs."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
 from pipeline.cli import options
-from pipeline.cli.options import DEFAULT_RUN, PATH, show
+from pipeline.cli.options import PATH, show
+
+stores = click.option(
+    "--features",
+    multiple=True,
+    metavar="PATH",
+    help="The feature store; repeat it for a run that has two.  [default: that of the run]",
+)
 
 
 @click.command("eval")
 @options.split
 @options.run(None)
 @options.questions
-@options.features(None)
+@stores
 @click.option("--results", type=PATH, metavar="FILE", help="Score this file instead of a run.")
 @click.option(
     "--output",
@@ -43,10 +51,19 @@ def evaluate(as_json: bool, **given: Any) -> dict[str, Any]:
 
     result = pipeline.evaluate(**given)
     show(result, as_json, "" if as_json else as_table(result))
-    if given["results"] is None:
-        where = options.unless_default("--run", given["run"] or DEFAULT_RUN)
-        say(f'Next: pipeline report{where}, or pipeline ask IMAGE "QUESTION"{where}')
+    if given["results"] is None and result["overall"] is not None:
+        say(f"Next: {_report_command(given)}")
     return result
+
+
+def _report_command(given: dict[str, Any]) -> str:
+    """The one that reports on the same questions."""
+    words = ["pipeline", "report"]
+    for name in ("run", "split", "data", "columns", "features", "skip_missing", "trust_code"):
+        option, value = f"--{name.replace('_', '-')}", given[name]
+        for one in filter(None, value if isinstance(value, tuple | list) else [value]):
+            words += [option] if one is True else [option, str(one)]
+    return shlex.join(words)
 
 
 @click.command()
@@ -81,50 +98,24 @@ def ask(
 @options.run(None)
 @options.split
 @options.questions
-@options.features(None)
+@stores
 @click.option("--images", type=PATH, metavar="DIR", help="The pictures, if they have moved.")
+@click.option("--output", type=PATH, metavar="FILE", help="[default: RUN/report.html]")
+@options.skip_missing
+@click.option("--skip-baseline", is_flag=True, help="Train no question-only model to compare with.")
+@options.trust_code
 @options.device
 @options.as_json
-def report(
-    runs: tuple[Path, ...],
-    run: Path | None,
-    split: str | None,
-    data: tuple[str, ...],
-    columns: str | None,
-    features: str | None,
-    images: Path | None,
-    device: str,
-    as_json: bool,
-) -> None:
-    """Write a self-contained HTML page into the run's folder. Further runs are compared with it.
+def report(runs: tuple[Path, ...], run: Path | None, as_json: bool, **given: Any) -> None:
+    """Write a self-contained HTML page about a run. Further runs are compared with it.
 
     \b
     Example:
       pipeline report
       pipeline report runs/default runs/small-k
     """
-    from eval.report.analysis import analyse, compare
-    from eval.report.page import write_page
-    from pipeline.runs.evaluation import evaluate_run
-    from pipeline.runs.folder import Run
-    from pipeline.system.console import say
-    from pipeline.system.devices import claim_device
+    from eval.scoring import report_lines
+    from pipeline.report import api
 
-    opened = [Run(path) for path in [*([run] if run else []), *runs] or [Path(DEFAULT_RUN)]]
-    done = [
-        evaluate_run(each, split, data, features, claim_device(device), columns) for each in opened
-    ]
-    rows, analysis = compare(done), analyse(done[0], images)
-    page = opened[0].path / ("report.html" if len(rows) == 1 else "comparison.html")
-    write_page(page, analysis, rows)
-    if not all(card["picture"] for card in analysis["gallery"]):
-        say("Some pictures were not found. If their folder has moved, name it with --images.")
-    lines = [f"{row['overall']:6.2f}  {row['run']}  {row['difference'] or ''}" for row in rows]
-    result = {"report": str(page), "overall": rows[0]["overall"]}
-    result["other_image"] = analysis["other_image"]
-    result["runs"] = [
-        {"run": row["run"], "overall": row["overall"], "difference": gap and gap._asdict()}
-        for row in rows
-        for gap in [row["difference"]]
-    ]
-    show(result, as_json, "\n".join([*lines, f"Open {page}"]))
+    result = api.report([*([run] if run else []), *runs], **given)
+    show(result, as_json, report_lines(result))

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 from PIL import Image
 
-from pipeline.encoders.images import BadImageError, picture_of, read_image
+from pipeline.encoders.images import BadImageError, picture_of
+from pipeline.encoders.sources import read_image
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
 from pipeline.questions.tokens import tokenize

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from pipeline.errors import PipelineError
-from pipeline.system.files import file_hash, write_json
+from pipeline.system.files import file_hash, replacing, write_json
 
 LIST = ".pipeline-outputs.json"
 
@@ -23,17 +23,23 @@ def _listed(folder: Path) -> dict[str, list[str]]:
     return {}
 
 
+def _entry(path: Path) -> list[str]:
+    """The checksum, the subject, and that of the file before it if a crash may have left that."""
+    entry = _listed(path.parent).get(ascii(path.name))
+    return [*map(str, entry)] if isinstance(entry, list) and len(entry) > 1 else []
+
+
 def check_output(path: Path, subject: str | None, option: str = "--output") -> None:
     """Refuse a path that holds anything but our own earlier output on this `subject`, or any."""
     if path.is_dir():
         raise PipelineError(f"{path} is a folder. Give {option} the name of a file.")
     if not path.exists() or (path.is_file() and not path.stat().st_size):
         return
-    entry = _listed(path.parent).get(ascii(path.name))
-    if not (path.is_file() and isinstance(entry, list) and entry[:1] == [file_hash(path)]):
+    entry = _entry(path)
+    if not (entry and path.is_file() and file_hash(path) in (entry[0], *entry[2:])):
         cause = "is not a file that this command wrote, or has been changed since"
-    elif subject is not None and entry[1:] != [ascii(subject)]:
-        cause = f"holds {entry[-1][1:-1]}"
+    elif subject is not None and entry[1] != ascii(subject):
+        cause = f"holds {entry[1][1:-1]}"
     else:
         return
     raise PipelineError(
@@ -41,8 +47,10 @@ def check_output(path: Path, subject: str | None, option: str = "--output") -> N
     )
 
 
-def record_output(path: Path, subject: str) -> None:
-    entry = {ascii(path.name): [file_hash(path), ascii(subject)]}
+def record_output(path: Path, subject: str, coming: Path | None = None) -> None:
+    """`coming` is a file that is about to take the place of `path`."""
+    before = [file_hash(path)] if coming and path.is_file() else []
+    entry = {ascii(path.name): [file_hash(coming or path), ascii(subject), *before]}
     with FileLock(path.parent / f"{LIST}.lock"):
         write_json(path.parent / LIST, _listed(path.parent) | entry)
     with suppress(OSError):
@@ -55,3 +63,12 @@ def own_output(path: Path, subject: str, option: str = "--output") -> Iterator[N
     check_output(path, subject, option)
     yield
     record_output(path, subject)
+
+
+@contextmanager
+def writing(path: Path, subject: str) -> Iterator[Path]:
+    """Yield a scratch path that then replaces `path`, which has been checked. However the process
+    ends, what lies there is whole, and known as ours."""
+    with replacing(path) as partial:
+        yield partial
+        record_output(path, subject, partial)

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from pipeline.encoders.encoder import Encoder
-from pipeline.encoders.images import BadImageError, pixels_of, read_image
+from pipeline.encoders.images import BadImageError, pixels_of
+from pipeline.encoders.sources import read_image
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
 from pipeline.questions.table import TEXTS

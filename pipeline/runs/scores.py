@@ -6,14 +6,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pipeline.errors import PipelineError
 from pipeline.questions.dataset import DataSet, submission_note
 from pipeline.questions.discovery import find_data
-from pipeline.questions.table import Split
+from pipeline.questions.table import Split, distinct
 from pipeline.runs.folder import Run, is_run
 from pipeline.runs.manifest import checksum
 from pipeline.runs.outputs import check_output, record_output
-from pipeline.scoring.accuracy import summarize
+from pipeline.scoring.accuracy import question_scores, summarize
+from pipeline.scoring.intervals import accuracy_interval, units_of
 from pipeline.scoring.results import check_name, is_results, read_results, write_results
 from pipeline.system.console import say
 from pipeline.system.files import relative_path
@@ -58,19 +62,17 @@ def evaluate(
     if output is not None:
         check_output(Path(output), None)
         check_name(Path(output))
-    stores = [features] if isinstance(features, str | os.PathLike) else features or ()
     with borrowed():
         options = (columns, skip_missing, trust_code)
         done = evaluate_run(
-            opened, split, data, [os.fspath(s) for s in stores], claim_device(device), *options
+            opened, split, data, addresses(features), claim_device(device), *options
         )
     file = _write(done, Path(output) if output else None)
     if note := submission_note(done.data, done.split):
         say(note)
     # Read back, so that what is scored and checked for completeness is the file itself.
-    result = _result(
-        done.split, read_results(file, done.split), file, rule or done.rule, per_question
-    )
+    answers = read_results(file, done.split)
+    result = _result(done.split, answers, file, rule or done.rule, per_question, done.units)
     return result | {
         "trained_on": done.overlap.questions,
         "trained_on_images": done.overlap.images,
@@ -79,6 +81,37 @@ def evaluate(
         "finished": opened.is_finished(),
         "warnings": done.warnings,
     }
+
+
+def addresses(given: PathLike | Sequence[PathLike] | None) -> list[str]:
+    return [*map(os.fspath, [given] if isinstance(given, str | os.PathLike) else given or ())]
+
+
+def scored(
+    split: Split,
+    answers: Sequence[str],
+    rule: str | None,
+    units: NDArray | None = None,
+    per_question: bool = False,
+) -> dict[str, Any]:
+    """The official summary, with the 95% interval and each type's number of questions."""
+    summary, counts = summarize(split, answers, rule, per_question), {}
+    for key, column in (("perAnswerType", "answer_type"), ("perQuestionType", "question_type")):
+        names, codes = distinct(split.table[column])
+        sizes = dict(zip(names, np.bincount(codes).tolist(), strict=True))
+        counts[key] = {name: sizes[name] for name in summary[key]}
+    scores = question_scores(split, answers, rule)
+    interval = accuracy_interval(scores, units_of(split) if units is None else units)
+    return summary | {"interval": interval, "counts": counts}
+
+
+def left_out_notes(result: Mapping[str, Any]) -> list[str]:
+    causes = {"left_out": "their pictures are missing", "blank": "their answers are blank"}
+    return [
+        f"The score leaves out {result[key]:,} more of the questions, because {cause}."
+        for key, cause in causes.items()
+        if result.get(key)
+    ]
 
 
 def _write(done: "Evaluation", output: Path | None) -> Path:
@@ -137,14 +170,26 @@ def _makes_splits(run: Run, data: DataSet) -> bool:
 
 
 def _result(
-    split: Split, answers: list[str], file: Path, rule: str | None, each: bool
+    split: Split,
+    answers: list[str],
+    file: Path,
+    rule: str | None,
+    each: bool,
+    units: NDArray | None = None,
 ) -> dict[str, Any]:
     scores: dict[str, Any] = {
         "overall": None,
         "perAnswerType": {},
         "perQuestionType": {},
         "rule": None,
+        "interval": None,
+        "counts": {"perAnswerType": {}, "perQuestionType": {}},
     }
     if split.answered:
-        scores = summarize(split, answers, rule, each)
-    return scores | {"questions": len(split), "split": split.name, "results": str(file)}
+        scores = scored(split, answers, rule, units, each)
+    return scores | {
+        "questions": len(split),
+        "blank": split.blank,
+        "split": split.name,
+        "results": str(file),
+    }

@@ -1,11 +1,14 @@
-"""Whether a difference between two runs is more than the luck of which images were asked about."""
+"""How much of a score, or of a difference, is the luck of which images were asked about."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.questions.table import Split, distinct
+
 RESAMPLES, SEED = 2000, 0
+Z = 1.959964  # standard deviations that hold 95%
 
 
 class Difference(NamedTuple):
@@ -28,3 +31,26 @@ def paired_difference(scores: NDArray, reference: NDArray, images: NDArray) -> D
     draws = (random.integers(len(gaps), size=len(gaps)) for _ in range(RESAMPLES))
     low, high = np.percentile([gaps[d].sum() / counts[d].sum() for d in draws], [2.5, 97.5])
     return Difference(float(gaps.sum() / counts.sum()), float(low), float(high))
+
+
+def accuracy_interval(scores: NDArray, units: NDArray) -> list[float]:
+    """The 95% interval of the mean score, in points. A unit's questions rise and fall together.
+
+    It is Wilson's, for as many independent questions as would vary this much: so it costs one
+    pass, and 20 right answers of 20 are not called certain.
+    """
+    mean, sizes = float(scores.mean()), np.bincount(units)
+    count = worth = float(np.count_nonzero(sizes))
+    if count > 1 and np.ptp(scores):
+        by_unit = np.square(np.bincount(units, scores - mean)).sum() * count / (count - 1)
+        worth = mean * (1 - mean) / max(by_unit / len(scores) ** 2, scores.var() / len(scores))
+    doubt = Z**2 / worth
+    reach = (doubt * mean * (1 - mean) + doubt**2 / 4) ** 0.5
+    return [abs(round(100 * (mean + doubt / 2 + r) / (1 + doubt), 2)) for r in (-reach, reach)]
+
+
+def units_of(split: Split) -> NDArray:
+    """For each question, a number for its group, or else for its picture's name."""
+    groups, group_of = distinct(split.table["group"])
+    alone = np.array([not group for group in groups])[group_of]
+    return np.where(alone, len(groups) + distinct(split.table["image"])[1], group_of)

@@ -1,0 +1,95 @@
+"""What a score is to be held against: guessing, not looking, and the most that it could be."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.encoders.pretrained.families import BLIP
+from pipeline.questions.table import distinct, flat_answers
+from pipeline.report.analysis import beside
+from pipeline.runs.answering import answer_texts, predict
+from pipeline.runs.evaluation import Evaluation, voices_on
+from pipeline.scoring.accuracy import is_official, question_scores, summarize
+from pipeline.scoring.answer_text import answer_class, normalize
+
+BLIP_SAMPLE, SEED = 300, 0  # each question with another picture costs a pass of BLIP
+
+
+def figures(done: Evaluation, blind: Evaluation | None) -> dict[str, Any]:
+    result: dict[str, Any] = {"question_only": None, "gain": None}
+    if blind is not None:
+        overall, gap = beside(done, blind)
+        gain = {"mean": 0 - gap["mean"], "low": 0 - gap["high"], "high": 0 - gap["low"]}
+        result = {"question_only": overall, "gain": gain}
+    for name, answers in (("commonest", _commonest(done)), ("ceiling", _best_possible(done))):
+        result[name] = summarize(done.split, answers, done.rule)["overall"]
+    return result | _with_other_images(done)
+
+
+def _offered(done: Evaluation) -> dict[int, list[str]]:
+    """The choices, by row, of the questions that have any."""
+    examples = done.voices[0].examples
+    rows = np.flatnonzero(examples.has_choices)
+    return dict(zip(rows.tolist(), examples.choices(rows), strict=True))
+
+
+def _commonest(done: Evaluation) -> list[str]:
+    """The commonest training answer; among choices, the one that was commonest."""
+    vocabulary = done.model.vocabulary
+    answers = vocabulary.answers[:1] * len(done.split)
+    for row, choices in _offered(done).items():
+        ranks = vocabulary.answer_numbers(choices) % (len(vocabulary.answers) + 1)  # -1 goes last
+        answers[row] = choices[int(ranks.argmin())]
+    return answers
+
+
+def _best_possible(done: Evaluation) -> list[str]:
+    """For each question, of all that the model could have answered, what scores most."""
+    known, same = done.model.vocabulary.answers, answer_class
+    if done.rule or is_official(done.split):
+        same = normalize
+    numbers = {same(answer): at for at, answer in reversed([*enumerate(known)])}
+    flat, owner = flat_answers(done.split.table)
+    texts, codes = distinct(flat)
+    number = np.array([numbers.get(same(text), -1) for text in texts])[codes]
+    pairs, counts = np.unique((owner * len(known) + number)[number >= 0], return_counts=True)
+    answers = list(done.answers)
+    for pair in pairs[np.argsort(counts, kind="stable")].tolist():  # the most agreed on comes last
+        answers[pair // len(known)] = known[pair % len(known)]
+    for row, choices in _offered(done).items():
+        given = [same(answer) for answer in done.split.table["answers"][row].as_py()]
+        scorable = [c for c in choices if same(c) in numbers or _scores_any_choice(done)]
+        answers[row] = max(scorable, key=lambda c: given.count(same(c)), default="")
+    # The official rules tell some spellings apart, and the model may have had the better one.
+    better = question_scores(done.split, answers, done.rule) > done.scores
+    return [
+        a if is_better else b for a, b, is_better in zip(answers, done.answers, better, strict=True)
+    ]
+
+
+def _scores_any_choice(done: Evaluation) -> bool:
+    return all(
+        has.priors or (has.model.answer_vectors and (has.sentence_units or has.has_pieces))
+        for has in (run.manifest for run, _ in done.model.members)
+    )
+
+
+def _with_other_images(done: Evaluation) -> dict[str, Any]:
+    """The accuracy when each image's questions go to another image of the split."""
+    images, random = done.located.images, np.random.default_rng(SEED)
+    if len(images.keys) < 2:
+        return {"other_image": None, "other_image_questions": 0}
+    order = random.permutation(len(images.keys))
+    other = np.empty_like(order)
+    other[order] = np.roll(order, 1)  # one cycle, so no image keeps its own questions
+    rows: NDArray = np.arange(len(done.split))
+    if any(getattr(m.manifest.identity, "family", None) == BLIP for m, _ in done.run.members):
+        rows = np.sort(random.permutation(rows)[:BLIP_SAMPLE])
+    located = done.located.take(rows)
+    swapped = replace(images, of_question=other[images.of_question]).take(rows)
+    voices = voices_on(done.model, located, done.stores, swapped)
+    answers = answer_texts(voices[0].examples, predict(voices, done.model.device).best)
+    overall = summarize(located.split, answers, done.rule)["overall"]
+    return {"other_image": overall, "other_image_questions": len(rows)}
