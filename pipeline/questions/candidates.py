@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,9 +18,14 @@ from pipeline.questions.splits import SPELLINGS, split_name, split_word
 ASKING = re.compile(
     rb'question|query|conversations|messages|prompt|\?"|\A\s*\[\s*\[', re.IGNORECASE
 )
+QUESTION_FIELD = re.compile(rb"\b(?:question|query)s?\b", re.IGNORECASE)
 VQA_NAME = re.compile("openended_|mscoco|abstract_v002", re.IGNORECASE)
 GQA_NAME = re.compile(r"(.*?)([a-z]+)_(balanced|all)_questions(?:_\d+)?")
-OUR_OUTPUT = ({"prediction", "confidence"}, {"questionid", "answer", "predicted"})
+OUR_OUTPUT = (
+    {"prediction", "confidence"},
+    {"questionid", "answer", "predicted"},
+    {"overall", "rule"},
+)
 RESULTS = ({"questionid", "answer"}, {"questionid", "prediction"}, {"image", "answer"})
 SMALL_BYTES = 1 << 20
 CROWD = 200  # more files than this are labels of single pictures, unless their names say otherwise
@@ -45,9 +51,13 @@ def scan(folder: Path, columns: Columns) -> list[Candidate]:
 
 def scan_splits(folder: Path, subfolders: Sequence[Path], columns: Columns) -> list[Candidate]:
     found = []
+    patterns = Counter(split_word(inner.name)[1] for inner in subfolders)
     for inner in subfolders:
         word, pattern = split_word(inner.name)
-        for one in examine_all(listing(inner)[0], columns) if word else []:
+        # vqa_test is a split's folder only beside vqa_train.
+        if not word or not (pattern in ("*", "*_all_questions") or patterns[pattern] > 1):
+            continue
+        for one in examine_all(listing(inner)[0], columns):
             if one.source.kind == "gqa":  # train_all_questions is a folder of shards
                 family = (str(folder.resolve()), *one.family[1:])
                 found.append(replace(one, family=family))
@@ -110,10 +120,10 @@ def examine(path: Path, partner: Path | None, columns: Columns) -> Candidate | N
         if one.source.names or one.source.kind == "table":
             require_fields(path, one.source.names, columns, ("image", "question"))
     except PipelineError as error:
-        # Prose, such as a README, may speak of questions without having a field for them.
-        short = " ".join(name for name in one.source.names if len(name.split()) < 3).encode()
-        seen = short if one.source.names or extension(path) == ".txt" else head
-        return replace(one, problem=error, asks=bool(re.search(rb"(?i)question|query", seen)))
+        if one.source.names or extension(path) == ".txt":
+            question = find_fields(one.source.names, columns).get("question", DOUBTFUL)
+            return replace(one, problem=error, asks=plain(question[0]) not in DOUBTFUL)
+        return replace(one, problem=error, asks=bool(QUESTION_FIELD.search(head)))
     fields = find_fields(one.source.names, columns)
     doubtful = "question" not in columns and plain(fields.get("question", ("",))[0]) in DOUBTFUL
     if doubtful and "answer" not in fields:

@@ -163,7 +163,7 @@ def _chosen(
 
 def _around(file: Path, columns: Columns) -> DataSet:
     """The data set that a file belongs to. The file itself wins over a twin in another format."""
-    beside = examine_all(listing(file.parent)[0], columns)
+    beside = scan(file.parent, columns)
     scans = [beside]
     word, pattern = split_word(file.absolute().parent.name)
     if word and split_in(file.name) in ("", split_name(word)):  # each split may have a folder

@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from pipeline.errors import PipelineError, examples
-from pipeline.questions.splits import split_in
+from pipeline.questions.splits import are_other_splits, split_in, split_word
 
 CONTENT = "content:"  # with a content key, names a picture that is inside a Parquet file
 # COCO's ids are under a million, which tells its twelve digits from a date or a bar code.
@@ -19,6 +19,7 @@ COCO_FOLDER = re.compile(r"(?:train|val|test)20[0-9]{2}|(?:ms)?coco.*", re.IGNOR
 EXTENSION = re.compile(r"\.(?=[0-9]*[A-Za-z])[A-Za-z0-9]{2,5}$")
 ADDRESS = re.compile(r"(?:https?|s3|gs|ftp)://[^/]*([^?#]*)", re.IGNORECASE)
 ABSOLUTE = re.compile(r"[/\\~]|[A-Za-z]:[/\\]|file:")
+PLAIN_SPLIT_FOLDER = re.compile(r"(?:[\W_]|images?|imgs?|pictures|photos|split)*")
 FEATURE_FILES = (".tsv", ".h5", ".hdf5", ".gz", ".parquet")  # origins that are not folders
 
 Parts = tuple[str, ...]
@@ -48,25 +49,31 @@ class ImageMatcher:
         self._ending = cache(self._group_by_ending)
         self._origin = cache(lambda path: () if path.endswith(FEATURE_FILES) else _parts(path))
         self._known_folders = cache(lambda: {f for name in index for f in _parts(name)[:-1]})
-        self._split_folders = cache(_split_folders)
+        self._one_origin = len({entry[1] for entry in index.values()}) == 1
+        self._counterparts = cache(self._find_counterparts)
+        self._siblings = cache(_siblings)
 
     def match(self, reference: str, split: str | None = None) -> str | None:
         """A folder named like the `split` decides between pictures that fit equally."""
         if reference.startswith(CONTENT):
             return self._by(self._key).get(reference.removeprefix(CONTENT), [None])[0]
-        address = ADDRESS.match(reference)
-        parts = _parts(unquote(address[1]) if address else reference)
-        fits = next(filter(None, self._tiers(reference, parts, bool(address))), []) if parts else []
+        if self._one_origin and reference in self._index and not reference.isdecimal():
+            fits, spoken = [reference], reference.count("/") + 1
+        else:
+            address = ADDRESS.match(reference)
+            parts = _parts(unquote(address[1]) if address else reference)
+            tiers = self._tiers(reference, parts, bool(address)) if parts else ()
+            fits, spoken = next(filter(None, tiers), []), len(parts)
         split = split_in(split or "")
         if split and self._differ(fits):
-            fits = [name for name in fits if self._split_folder(name)[0] == split] or fits
+            fits = self._in_folder_of(split, fits) or fits
         if self._differ(fits):
             raise PipelineError(
                 f"The image '{reference}' is ambiguous. It could be "
                 f"{examples(sorted({'/'.join(self._path(name)) for name in fits}), 6)}. "
                 "Name it by more of its path."
             )
-        if not fits or (split and self._has_namesake(fits[0], len(parts), split)):
+        if not fits or (split and self._has_namesake(fits[0], spoken, split)):
             return None
         return fits[0]
 
@@ -117,7 +124,7 @@ class ImageMatcher:
         if not fork:
             return True
         ours, theirs = path[-fork], parts[-fork]
-        if len({split_in(ours), split_in(theirs)} - {""}) == 2:
+        if are_other_splits(ours, theirs):
             return False
         if is_address:
             return True
@@ -128,23 +135,30 @@ class ImageMatcher:
         # Two paths may differ in what lies above the project, and in nothing inside it.
         return bool(ABSOLUTE.match(reference)) or ours in Path.cwd().parts
 
+    def _in_folder_of(self, split: str, names: list[str]) -> list[str]:
+        """Only the folders in which the paths differ can tell them apart."""
+        paths = {name: self._path(name)[:-1] for name in names}
+        common = len(os.path.commonprefix(list(paths.values())))
+        said = {n: [*filter(None, map(split_in, path[common:]))] for n, path in paths.items()}
+        return [name for name in names if said[name][-1:] == [split]]
+
     def _has_namesake(self, name: str, spoken: int, split: str) -> bool:
         """Whether the split's own folder, which is not in the index, has another such picture."""
-        found, depth = self._split_folder(name)
-        if found in ("", split) or depth <= spoken:
-            return False
-        path = self._path(name)
-        return any(
-            _other_file(Path(self._index[name][1], name), folder.joinpath(*path[1 - depth :]))
-            for folder in self._split_folders(path[:-depth], split)
-        )
+        folder, _, file = name.rpartition("/")
+        origin = self._index[name][1]
+        others = self._counterparts(origin, folder, spoken, split)
+        return any(_other_file(Path(origin, name), other / file) for other in others)
 
-    def _split_folder(self, name: str) -> tuple[str, int]:
-        """The split of the nearest folder that is named like one, and its place from the end."""
-        for depth, folder in enumerate(self._path(name)[-2::-1], 2):
-            if split := split_in(folder):
-                return split, depth
-        return "", 0
+    def _find_counterparts(self, origin: str, folder: str, spoken: int, split: str) -> list[Path]:
+        """val/images for train/images, unless the reference itself speaks of train."""
+        path = self._origin(origin) + _parts(folder)
+        for at in reversed(range(len(path))):
+            if found := split_in(path[at]):
+                if found == split or at > len(path) - spoken:
+                    break
+                siblings = self._siblings(path[: at + 1], split)
+                return [sibling.joinpath(*path[at + 1 :]) for sibling in siblings]
+        return []
 
     def _differ(self, names: list[str]) -> bool:
         return any(self._key(name) != self._key(names[0]) for name in names[1:])
@@ -201,9 +215,15 @@ def _other_file(first: Path, second: Path) -> bool:
         return False
 
 
-def _split_folders(parent: Parts, split: str) -> list[Path]:
+def _siblings(parts: Parts, split: str) -> list[Path]:
+    """The folders beside this one that differ from it only in naming the `split`."""
+    folder, here = Path("/", *parts), Path.cwd()
+    # A project may be called vqa_test. Outside the current folder only a plain name counts.
+    is_plain = PLAIN_SPLIT_FOLDER.fullmatch(split_word(folder.name)[1])
+    if here.is_relative_to(folder) or not (is_plain or folder.is_relative_to(here)):
+        return []
     try:
-        with os.scandir(Path("/", *parent)) as entries:
-            return [Path(e) for e in entries if e.is_dir() and split_in(e.name) == split]
+        beside = [other for other in folder.parent.iterdir() if split_in(other.name) == split]
     except OSError:
         return []
+    return [other for other in beside if are_other_splits(folder.name, other.name)]

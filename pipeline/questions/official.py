@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.errors import PipelineError, examples
-from pipeline.questions.sources import decode_json, read_bytes, read_json
+from pipeline.questions.sources import read_bytes, read_json
 from pipeline.questions.table import make_table
 
 # Typed decoding skips the keys that we do not use, and gc=False spares millions of small objects
@@ -99,11 +99,15 @@ def _read_annotations(path: Path) -> pa.Table:
     raw, parts = read_json(path, _Annotations).annotations, []
     if not raw:
         raise PipelineError(f"{path} holds no annotations.")
+    decode = msgspec.json.Decoder(_Annotation).decode
     for start in range(0, len(raw), DECODED_TOGETHER):
         notes: list[_Annotation] = []
         try:
-            notes.extend(decode_json(r, _Annotation) for r in raw[start : start + DECODED_TOGETHER])
-        except ValueError as error:
+            notes.extend(map(decode, raw[start : start + DECODED_TOGETHER]))
+        except UnicodeDecodeError:
+            problem = "the text is not UTF-8. Save the file as UTF-8"
+            raise PipelineError(f"{path}, record {start + len(notes) + 1}: {problem}.") from None
+        except (msgspec.DecodeError, RecursionError) as error:
             raise PipelineError(f"{path}, record {start + len(notes) + 1}: {error}.") from None
         # One list for all, because a list for each keeps the garbage collector busy.
         answers = [str(given.answer) for note in notes for given in note.answers]

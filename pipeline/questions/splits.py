@@ -43,3 +43,8 @@ def split_word(name: str) -> tuple[str, str]:
 def split_in(name: str) -> str:
     """The split that a name such as `val_images` speaks of, or ""."""
     return split_name(split_word(name)[0])
+
+
+def are_other_splits(first: str, second: str) -> bool:
+    """Whether two names differ in their split and in nothing else."""
+    return split_in(first) != split_in(second) and split_word(first)[1] == split_word(second)[1]

@@ -148,3 +148,15 @@ def test_matching_takes_time_in_proportion_to_the_names():
         return time.process_time() - start
 
     assert seconds(8000) < 24 * max(seconds(1000), 0.02)  # quadratic would be 64
+
+
+@pytest.mark.parametrize("inside", ["", "my_test_run", "elsewhere"])
+@pytest.mark.parametrize("other", ["train_two", "my_train_run"])
+def test_a_projects_name_is_no_split(tmp_path, monkeypatch, inside, other):
+    for folder in ("my_test_run", other, "elsewhere"):
+        Path(folder, "images").mkdir(parents=True)
+        Path(folder, "images/0.png").write_text(folder)
+    monkeypatch.chdir(tmp_path / inside)
+    are_splits = (inside, other) == ("", "my_train_run")
+    found = matcher_of(tmp_path / "my_test_run/images", "0.png").match("0.png", "train")
+    assert found == (None if are_splits else "0.png")
