@@ -7,10 +7,20 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 # Only the list of dependencies is copied here, so a change to the source keeps this layer.
 COPY pyproject.toml /tmp/
+# Debian 12's own pip rejects packages on PyTorch's index, over the spelling of their names.
 RUN python3 -m venv /opt/venv \
+    && /opt/venv/bin/pip install --upgrade pip \
     && /opt/venv/bin/pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "torch>=2.11" torchvision \
     && python3 -c "import tomllib; print(*tomllib.load(open('/tmp/pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > /tmp/requirements.txt \
     && /opt/venv/bin/pip install --requirement /tmp/requirements.txt
+# A CUDA build brings Triton, which compiles a launcher for our kernel: it needs cc and Python.h.
+RUN if /opt/venv/bin/pip show --quiet triton 2>/dev/null; then \
+        include=$(python3 -c "import sysconfig; print(sysconfig.get_path('include'))") \
+        && apt-get update -qq \
+        && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+            gcc libc6-dev $([ -f "$include/Python.h" ] || echo python3-dev) \
+        && rm -rf /var/lib/apt/lists/*; \
+    fi
 
 FROM ${BASE} AS package
 COPY . /source

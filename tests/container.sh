@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Build the image, and run the three stages in it as an ordinary user (through `pipeline demo`).
+# Build the image, and run the three stages, `fit` and `serve` in it as an ordinary user.
 # Uses docker if an engine answers. Otherwise it needs root on Debian, for buildah and debootstrap.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -13,7 +13,9 @@ volumes=(--volume "$work/data:/data" --volume "$work/cache:/cache")
 
 if docker info >/dev/null 2>&1; then
     docker build --tag vqa-pipeline-test .
-    inside() { docker run --rm --user "$caller" "${volumes[@]}" vqa-pipeline-test "$@"; }
+    inside() {
+        docker run --rm --user "$caller" "${volumes[@]}" --entrypoint "$1" vqa-pipeline-test "${@:2}"
+    }
 else
     export BUILDAH_ISOLATION=chroot STORAGE_DRIVER=vfs
     if ! command -v buildah debootstrap | grep -c . | grep -q 2; then
@@ -28,6 +30,7 @@ else
     # The base trusts what this machine trusts, and asks the same package index.
     cp /etc/ssl/certs/ca-certificates.crt "$work/base/etc/ssl/certs/"
     [ ! -f /etc/pip.conf ] || cp /etc/pip.conf "$work/base/etc/"
+    apt-config dump | grep -i '^Acquire::https\?::' >"$work/base/etc/apt/apt.conf.d/host" || true
     base=$(buildah from scratch)
     buildah add --quiet "$base" "$work/base" / >/dev/null
     certificates=/etc/ssl/certs/ca-certificates.crt
@@ -41,10 +44,12 @@ else
     buildah config --volume /data- --volume /cache- "$container"
     hub=()
     for name in "${!HF_HUB_@}"; do hub+=(--env "$name=${!name}"); done
-    inside() { buildah run --user "$caller" "${volumes[@]}" "${hub[@]}" "$container" pipeline "$@"; }
+    inside() { buildah run --user "$caller" "${volumes[@]}" "${hub[@]}" "$container" "$@"; }
 fi
 
-inside demo "$@"
+inside pipeline demo "$@"
+install -m 644 tests/system/fit_and_serve.py "$work/data/"
+inside python fit_and_serve.py
 owner=$(stat -c %u:%g "$work/data/demo/runs/default/results-val.json")
 [ "$owner" = "$caller" ] || { echo "The results belong to $owner, not to $caller." >&2; exit 1; }
 echo "The container's files belong to the caller, $caller."
