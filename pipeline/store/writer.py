@@ -49,9 +49,12 @@ def _settle(folder: Folder, wanted: Layout) -> Layout:
         write_layout(folder, wanted)
         return wanted
     if changed:
+        # Format 1 has no checksum that would tell.
+        edited = f" If these were its settings, restore its {GROUP} from a backup."
         raise PipelineError(
             f"The store {folder} was made with other settings:{changed}\n"
             "Repeat its settings to add to it, or choose another --features path."
+            + (edited if existing.format == 1 else "")
         )
     if unsound:
         say(f"Restoring {folder}/{unsound[0]}.")

@@ -14,6 +14,7 @@ PLAIN_LINE_SECONDS = 10
 COLUMNS, TITLE_COLUMNS = 80, 40
 
 _silent = ContextVar("silent", default=False)
+_no_progress = ContextVar("no_progress", default=False)
 
 
 def say(message: str) -> None:
@@ -22,12 +23,15 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def silenced(silent: bool = True) -> Iterator[None]:
-    token = _silent.set(silent)
+def silenced(silent: bool = True, keep_progress: bool = False) -> Iterator[None]:
+    """`keep_progress` mutes only the messages, and leaves progress as it is outside."""
+    messages = _silent.set(silent)
+    progress = _no_progress.set(_no_progress.get() if keep_progress else silent)
     try:
         yield
     finally:
-        _silent.reset(token)
+        _no_progress.reset(progress)
+        _silent.reset(messages)
 
 
 def human_bytes(count: float) -> str:
@@ -65,7 +69,7 @@ class Progress:
         self._start = self._printed = time.monotonic()
         self._bar = None
         self.note: str | None = None
-        if sys.stderr.isatty() and not _silent.get():
+        if sys.stderr.isatty() and not _no_progress.get():
             self._bar = _LiveLine(
                 desc=title, total=total, initial=done, leave=False, delay=0.5, unit=unit
             )
@@ -76,7 +80,7 @@ class Progress:
         if self._bar is not None:
             self._bar.set_postfix_str(self.note or "", refresh=False)
             self._bar.update(count)
-        elif now - self._printed >= PLAIN_LINE_SECONDS:
+        elif now - self._printed >= PLAIN_LINE_SECONDS and not _no_progress.get():
             self._printed = now
             line = tqdm.format_meter(
                 self._done,
@@ -88,7 +92,7 @@ class Progress:
                 initial=self._first,
                 **self._units,
             )
-            say(line)
+            tqdm.write(line, file=sys.stderr)
 
     def __enter__(self) -> Self:
         return self

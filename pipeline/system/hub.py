@@ -31,6 +31,18 @@ def fetch(repository: str, name: str, mend: str) -> Path:
             ) from error
 
 
+def is_cached(repository: str) -> bool:
+    """Whether a checkpoint's settings and weights are here. It never uses the network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    def has(name: str) -> bool:
+        with suppress(ValueError):  # not a repository's name
+            return isinstance(try_to_load_from_cache(repository, name), str)
+        return False
+
+    return has("config.json") and (has("model.safetensors") or has("model.safetensors.index.json"))
+
+
 @contextmanager
 def _discreetly() -> Iterator[None]:
     """No telemetry, and no line for each retry before our one message."""

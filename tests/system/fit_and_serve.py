@@ -72,5 +72,6 @@ if __name__ == "__main__":
     asked = pipeline("ask", str(PICTURE), QUESTION, "--run", fitted["run"])
     served = ask_server(fitted["run"])
     assert asked.keys() <= served.keys()
-    assert (best := served["answers"][0]["answer"]) == asked["answers"][0]["answer"]
+    best = served["answers"][0]["answer"]
+    assert best == asked["answers"][0]["answer"]
     print(f"fit scored {fitted['overall']:.1f} on val, and serve answered {best}.")

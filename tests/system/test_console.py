@@ -4,7 +4,8 @@ import sys
 import pytest
 from tqdm.utils import disp_len
 
-from pipeline.system.console import Progress
+from pipeline.system import console
+from pipeline.system.console import Progress, say, silenced
 
 
 class Terminal(io.StringIO):
@@ -29,3 +30,13 @@ def test_the_live_line_fits_80_columns(monkeypatch, title, total, unit, shown):
         progress.advance(200_000)
     assert shown in terminal.getvalue()
     assert max(map(disp_len, terminal.getvalue().split("\r"))) < 80
+
+
+@pytest.mark.parametrize("outer", [False, True])
+def test_progress_can_outlast_the_messages_but_not_an_outer_silence(monkeypatch, capsys, outer):
+    monkeypatch.setattr(console, "PLAIN_LINE_SECONDS", 0)
+    with silenced(outer), silenced(keep_progress=True), Progress("Work", 2, "items") as progress:
+        say("message")
+        progress.advance(1)
+    printed = capsys.readouterr().err
+    assert ("Work" in printed, "message" in printed) == (not outer, False)

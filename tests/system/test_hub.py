@@ -9,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from pipeline.system.hub import is_cached
+
 # For each repository: its answer to a request for a file, the files that it lists, and our advice.
 REPOSITORIES = {
     "gated": (401, "GatedRepo", [], "Accept its terms"),
@@ -75,3 +77,15 @@ def messages(tmp_path_factory):
 def test_each_refusal_names_its_own_cause(messages, name):
     assert REPOSITORIES[name][3] in messages[name]
     assert "network" not in messages[name]
+
+
+def test_a_checkpoint_is_cached_once_its_settings_and_weights_are(monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    folder = tmp_path / "models--owner--model"
+    for name, text in {"refs/main": "abc", "snapshots/abc/config.json": "{}"}.items():
+        (folder / name).parent.mkdir(parents=True)
+        (folder / name).write_text(text)
+    assert not is_cached("owner/model")
+    (folder / "snapshots/abc/model.safetensors").touch()
+    assert is_cached("owner/model")
+    assert not is_cached("/not/a/name")
