@@ -128,7 +128,7 @@ def _preprocessing(source: Source, family: str, seeing: Any, size: int | None) -
             f"'{source.name}' takes patches of {patch} px, so --size must be between {patch} and "
             f"{patch * MOST_PATCHES}, not {size}."
         )
-    resampling = RESAMPLINGS[found.get("resample", 3)]
+    resampling = RESAMPLINGS[int(found.get("resample", 3))]
     return {"size": size, "patch": patch, "resampling": resampling, "mean": mean, "spread": spread}
 
 

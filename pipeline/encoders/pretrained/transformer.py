@@ -44,10 +44,11 @@ class Parts(NamedTuple):
         # Only a CPU takes float32 gains with half-precision values.
         exact = [tensor.to(self.device) for tensor in operands(self.weights, name)]
         own = exact if self.device.type == "cpu" else [t.to(self.dtype) for t in exact]
+        eps = self.shape["eps"]  # so that the function does not keep all the weights alive
 
         def normalize(x: Tensor) -> Tensor:
             gain, bias = exact if x.dtype == torch.float32 else own
-            return functional.layer_norm(x, gain.shape, gain, bias, self.shape["eps"])
+            return functional.layer_norm(x, gain.shape, gain, bias, eps)
 
         return normalize
 
