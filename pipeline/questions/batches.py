@@ -19,13 +19,16 @@ class Reading:
     # A glance at the first records; the fields that we use; or every field, as it is.
     extent: Literal["glance", "used", "all"] = "used"
     roles: tuple[str, ...] = ("image", "question")  # the last marks the records among other things
+    _found: dict[tuple[str, ...], Fields] = field(default_factory=dict)
 
     @property
     def batch_size(self) -> int:
         return 50 if self.extent == "glance" else 1024
 
     def fields(self, names: Iterable[str]) -> Fields:
-        return find_fields(names, self.columns)
+        if (key := tuple(names)) not in self._found:
+            self._found[key] = find_fields(key, self.columns)
+        return self._found[key]
 
     def marks(self, names: Iterable[str]) -> bool:
         return self.roles[-1] in self.fields(names)
@@ -48,7 +51,9 @@ class Batch:
             for at, (_, record) in enumerate(records)
             if not isinstance(record, dict)
         }
-        rows = [{} if at in problems else record for at, (_, record) in enumerate(records)]
+        rows: list[dict[str, Any]] = [
+            {} if at in problems else record for at, (_, record) in enumerate(records)
+        ]
         names = dict.fromkeys(chain.from_iterable(rows))
         columns: dict[str, Sequence[Any]] = {n: [row.get(n) for row in rows] for n in names}
         return cls([number for number, _ in records], columns, problems, unfolded)

@@ -70,7 +70,7 @@ def answers_of(cell: Any, plural: bool = False) -> list[str]:
         text = cell.strip()
         if text[:1] not in "[{" or (cell := _printed(text, plural)) is text:
             return [text] if text else []
-    answers = []
+    answers: list[str] = []
     for item in cell if isinstance(cell, list) else [cell]:
         if isinstance(item, dict):
             item = next((item[key] for key in ANSWER_KEYS if key in item), item)

@@ -1,9 +1,11 @@
 """A data set: its files, and the splits that they give. Nothing is held out here."""
 
 import re
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -153,9 +155,9 @@ class DataSet:
         if len(parts) > 1 and numbered:
             table = table.set_column(0, "id", pa.array(np.arange(1, len(table) + 1)).cast("string"))
         if pc.count_distinct(table["id"]).as_py() < len(table):
-            ends = np.cumsum([len(part) for part in parts])
+            ends = list(accumulate(map(len, parts)))
             columns = {column: table[column] for column in ("id", "image", "question")}
-            make_table(columns, lambda at: str(sources[ends.searchsorted(at, "right")].path))
+            make_table(columns, lambda at: str(sources[bisect(ends, at)].path))
         answered = pc.list_value_length(table["answers"]).to_numpy() > 0
         if answered.all() or not answered.any():
             return Split(name, sources[0].kind, table, numbered)

@@ -131,21 +131,12 @@ def _chosen(
     seen: dict[Path, Candidate] = {}
     family: list[Candidate] = []
     for tier in tiers:
-        new = [
-            one
-            for one in tier
-            if seen.setdefault(
-                one.source.path.absolute().parent.resolve() / one.source.path.name, one
-            )
-            is one
-        ]
+        new = [one for one in tier if seen.setdefault(_place(one.source.path), one) is one]
         family = family or best_family(new, columns)
     if family:
         return _data_set(settle(family), seen.values())
-    broken = sorted(
-        (one for one in seen.values() if one.asks or one.word),
-        key=lambda one: (not one.asks, one.source.split != "train"),
-    )
+    broken = [one for one in seen.values() if one.asks or one.word]
+    broken.sort(key=lambda one: (not one.asks, one.source.split != "train"))
     if broken and broken[0].problem:
         raise broken[0].problem
     others = "".join(
@@ -182,6 +173,11 @@ def _around(file: Path, columns: Columns) -> DataSet:
     return replace(_data_set([source], beside), named=source)
 
 
+def _place(path: Path) -> Path:
+    """The file itself may be a link to a nameless blob, as in Hugging Face's cache."""
+    return path.parent.resolve() / path.name
+
+
 def _is(file: Path, source: Source) -> bool:
     paths = filter(None, (source.path, source.annotations))
     return any(path.name == file.name and path.samefile(file) for path in paths)
@@ -195,12 +191,9 @@ def _data_set(sources: list[Source], seen: Iterable[Candidate]) -> DataSet:
     data.passed_over = [path.name if path.parent == home else str(path) for path in passed]
     data.given = [("", data.anchor)]
     # A lone train/metadata.csv has its split from a folder that naming the file would not show.
-    if len({path.parent for path in used}) == 1 and not all(
-        split_in(s.path.name) or s.kind != "table" for s in sources
-    ):
-        data.given = [
-            (source.split, source.path) for source in sources if source.split
-        ] or data.given
+    by_folder = any(s.split and s.kind == "table" and not split_in(s.path.name) for s in sources)
+    if by_folder and len({path.parent for path in used}) == 1:
+        data.given = [(source.split, source.path) for source in sources]
     return data
 
 

@@ -19,7 +19,7 @@ USUAL = {
         "question": "question questiontext questions query prompt instruction sent text",
         "answer": "answers answer directanswers answertext gtanswers gtanswer correctanswer "
         "multiplechoiceanswer groundtruth label labels correctchoiceidx answeridx answerindex",
-        "id": "questionid qid qaid questionindex id",
+        "id": "questionid qid id qaid questionindex",
         "choices": "choices options answerchoices",
         "split": "split",
         "group": "",  # only on request: a column of that name is as often a diagnosis

@@ -1,21 +1,21 @@
-"""Rows of cells, with a header or without: delimited text, workbooks, and JSON's lists of lists."""
+"""Rows of cells, with a header or without: delimited text, a sheet, JSON's lists of lists."""
 
 import csv
 import re
-import zipfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from pipeline.errors import PipelineError, examples
+from pipeline.errors import PipelineError
 from pipeline.questions.batches import Batch, Numbered, Reading, chunks
 from pipeline.questions.fields import AGAIN
-from pipeline.questions.sources import check_unpacked, extension, opened, opened_text
-from pipeline.questions.splits import split_in
+from pipeline.questions.sources import opened_text
 
 SEPARATORS = "\t|;,"
 MAX_TITLE_ROWS = 50
+LONGEST_HEADER = 1 << 15
 PICTURE = re.compile(r"\.(jpe?g|png|webp|bmp|tiff?|gif|ppm|avif)$", re.IGNORECASE)
 QUESTION_MARKS = ("?", "？", "؟")
 
@@ -29,29 +29,12 @@ def delimited(path: Path, reading: Reading) -> Iterator[Batch]:
         yield from grid(_rows(path, chain(lines[above:], file), separator, above), reading)
 
 
-def workbook(path: Path, reading: Reading) -> Iterator[Batch]:
-    """The sheet that has questions; or several, if each is named like a split."""
-    sheets = _sheets(path)
-    fitting = [name for name, rows in sheets.items() if _header_row(rows, reading) is not None]
-    splits = [name for name in fitting if split_in(name)]
-    if len(fitting) > 1 and len(splits) < 2:
-        raise PipelineError(
-            f"{path} has questions on several sheets ({examples(fitting)}). "
-            "Name the sheets train, val and test, or keep only one."
-        )
-    for name in splits or fitting or list(sheets)[:1]:
-        for batch in grid(enumerate(sheets[name], 1), reading):
-            if len(splits) > 1:
-                batch.columns.setdefault("split", [split_in(name)] * len(batch.numbers))
-            yield batch
-
-
 def grid(numbered: Iterable[Numbered], reading: Reading) -> Iterator[Batch]:
     rows = (row for row in numbered if not isinstance(row[1], list) or _filled(row[1]))
     head = list(islice(rows, MAX_TITLE_ROWS + 1))
     if not (first := [cells if isinstance(cells, list) else [] for _, cells in head]):
         return
-    at = _header_row(first, reading)
+    at = header_row(first, reading)
     if at is None and (names := _headless(first, reading)):
         header, body = None, head
     else:
@@ -104,7 +87,7 @@ def _names(header: Sequence[Any]) -> list[str]:
     return list(names)
 
 
-def _header_row(rows: Iterable[Sequence[Any]], reading: Reading) -> int | None:
+def header_row(rows: Iterable[Sequence[Any]], reading: Reading) -> int | None:
     """Positions in --columns fit any row, so they are not what tells a header."""
     named = {role: name for role, name in reading.columns.items() if not name[:1].isdecimal()}
     by_name = Reading(named, roles=reading.roles)
@@ -116,12 +99,13 @@ def _header_row(rows: Iterable[Sequence[Any]], reading: Reading) -> int | None:
 
 def _headless(rows: Sequence[Sequence[Any]], reading: Reading) -> list[str] | None:
     """Names for the columns of a file without a header, if --columns or the cells tell them."""
-    names = [str(position) for position in range(1, len(rows[0]) + 1)]
+    width = max(at for cells in rows for at, cell in enumerate([0, *cells]) if cell != "")
+    names = [str(position) for position in range(1, min(width, len(rows[0])) + 1)]
     if all(reading.columns.get(role, "")[:1].isdecimal() for role in reading.roles):
         return names
     texts = list(zip_longest(*map(_texts, rows), fillvalue=""))[: len(names)]
     asked = [at for at, cells in enumerate(texts) if _are_questions(cells)]
-    even = sum(len(cells) == len(names) for cells in rows) >= 0.8 * len(rows)  # prose is not
+    even = sum(len(cells) == len(rows[0]) for cells in rows) >= 0.8 * len(rows)  # prose is not
     if len(asked) != 1 or len(names) < 2 or not even:
         return None
     question = asked[0]
@@ -151,21 +135,24 @@ def _are_questions(cells: Sequence[str]) -> bool:
 
 
 def _split_line(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line.rstrip("\r\n")], delimiter=separator, skipinitialspace=True), [])
+    start = line[:LONGEST_HEADER].rstrip("\r\n")
+    return next(csv.reader([start], delimiter=separator, skipinitialspace=True), [])
 
 
 def _dialect(lines: Sequence[str], reading: Reading) -> tuple[str, int]:
-    """The separator, and how many lines stand above the header."""
+    """The separator, and how many lines stand above the header, or else above the first row."""
     for above, line in enumerate(lines):
         for separator in SEPARATORS:
-            if _header_row([_split_line(line, separator)], reading) is not None:
+            if header_row([_split_line(line, separator)], reading) is not None:
                 return separator, above
+    widths = {s: [len(_split_line(line, s)) for line in lines] for s in SEPARATORS}
 
     def evenness(separator: str) -> int:
-        widths = [len(_split_line(line, separator)) for line in lines if line.strip()]
-        return widths.count(widths[0]) if widths and widths[0] > 1 else 0
+        return max(Counter(width for width in widths[separator] if width > 1).values(), default=0)
 
-    return max(SEPARATORS, key=evenness), 0
+    separator = max(SEPARATORS, key=evenness)
+    rows = (at for at, n in enumerate(widths[separator]) if n > 1 and lines[at][:4] != "sep=")
+    return separator, next(rows, 0)
 
 
 def _rows(path: Path, lines: Iterable[str], separator: str, above: int) -> Iterator[Numbered]:
@@ -183,38 +170,3 @@ def _rows(path: Path, lines: Iterable[str], separator: str, above: int) -> Itera
                 raise PipelineError(f"{path}, row {number}: {problem}.") from None
             line = reader.line_num
             yield number, ValueError(problem)
-
-
-def _sheets(path: Path) -> dict[str, list[list[Any]]]:
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    try:
-        with opened(path) as file:
-            _check_size(path, file)
-            book = CalamineWorkbook.from_filelike(file)
-            merged = extension(path) != ".ods"  # of which the library cannot tell them
-            sheets = {
-                name: _cells(book.get_sheet_by_name(name, load_merged_cells=merged), merged)
-                for name in book.sheet_names
-            }
-    except (CalamineError, zipfile.BadZipFile) as error:
-        raise PipelineError(f"Cannot read {path} as a workbook: {error}.") from None
-    return {name: rows for name, rows in sheets.items() if rows}
-
-
-def _check_size(path: Path, file: IO[bytes]) -> None:
-    if zipfile.is_zipfile(file):
-        check_unpacked(path, sum(member.file_size for member in zipfile.ZipFile(file).infolist()))
-    file.seek(0)
-
-
-def _cells(sheet: Any, merged: bool) -> list[list[Any]]:
-    """A workbook holds every number as a float, and a merged cell's value in its corner alone."""
-    rows = [
-        [int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in row]
-        for row in sheet.to_python(skip_empty_area=False)
-    ]
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges if merged else []:
-        for row in rows[top + 1 : bottom + 1]:
-            row[left : left + 1] = rows[top][left : left + 1]
-    return rows

@@ -1,11 +1,11 @@
 """Which picture of a store a question's `image` cell means."""
 
 import filecmp
-import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -138,7 +138,8 @@ class ImageMatcher:
     def _in_folder_of(self, split: str, names: list[str]) -> list[str]:
         """Only the folders in which the paths differ can tell them apart."""
         paths = {name: self._path(name)[:-1] for name in names}
-        common = len(os.path.commonprefix(list(paths.values())))
+        levels = zip(*paths.values(), strict=False)
+        common = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
         said = {n: [*filter(None, map(split_in, path[common:]))] for n, path in paths.items()}
         return [name for name in names if said[name][-1:] == [split]]
 

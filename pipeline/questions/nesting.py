@@ -49,7 +49,7 @@ def _conversation(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """LLaVA's turns, a chat's messages, or pairs of user and assistant."""
     pairs: list[dict[str, Any]] = []
     for turn in turns:
-        speaker = turn.get("from", turn.get("role"))
+        speaker = str(turn.get("from", turn.get("role"))).strip().lower()
         said = turn.get("value", turn.get("content"))
         if "user" in turn and "assistant" in turn:
             pairs.append(_asked(turn["user"]) | {"answer": turn["assistant"]})

@@ -8,7 +8,7 @@ import pyarrow as pa
 from pipeline.errors import PipelineError, examples
 from pipeline.questions.batches import Reading
 from pipeline.questions.cells import label_of, text_of
-from pipeline.questions.fields import Columns
+from pipeline.questions.fields import Columns, plain
 from pipeline.questions.sheet import Sheet
 from pipeline.questions.table import make_table
 from pipeline.system.console import say
@@ -35,8 +35,9 @@ def read_plain(
     sheet.check()
     if annotations is not None:
         _join(found, path, Sheet.read(annotations, Reading(columns, roles=ANNOTATED)))
-    # An outer record's id need not be a question's: LLaVA repeats a picture's.
-    numbered = "id" not in found or (sheet.batch.unfolded and len(set(found["id"])) < len(sheet))
+    # LLaVA's id may be the picture's, and an index may count within one picture.
+    loose = sheet.batch.unfolded or plain(sheet.fields.get("id", ("",))[0]) == "questionindex"
+    numbered = "id" not in found or (loose and len(set(found["id"])) < len(sheet))
     if numbered:
         found["id"] = [str(number) for number in range(1, len(sheet) + 1)]
     elif set(found["image"]) <= {"image.png", ""} and "choices" in found:

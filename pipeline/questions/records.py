@@ -9,10 +9,11 @@ from typing import Any
 from pipeline.questions.batches import Batch, Reading
 from pipeline.questions.documents import json_batches
 from pipeline.questions.fields import Columns
-from pipeline.questions.grids import delimited, workbook
+from pipeline.questions.grids import delimited
 from pipeline.questions.nesting import unfolded
 from pipeline.questions.parquet import parquet_batches
 from pipeline.questions.sources import extension, read_bytes
+from pipeline.questions.workbooks import workbook
 
 JSON = (".json", ".jsonl", ".ndjson")
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")

@@ -87,7 +87,9 @@ def make_table(columns: Mapping[str, Any], where: Callable[[int], str]) -> pa.Ta
         _, firsts, pair_of = np.unique(pairs, return_index=True, return_inverse=True)
         if len(repeats := np.flatnonzero(firsts[pair_of] != np.arange(count))):
             row = repeats[0]
-            problem = f"the id {ids[codes[row]]} is repeated from {where(firsts[pair_of[row]])}"
+            problem = (
+                f"the id {ids[codes[row]]} is repeated from {where(int(firsts[pair_of[row]]))}"
+            )
             refuse(repeats, problem, "; or, if these are not the questions' ids, add --columns id=")
     return table
 

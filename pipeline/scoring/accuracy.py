@@ -58,10 +58,17 @@ def rule_in_words(rule_name: str) -> str:
 
 
 def summarize(
-    split: Split, answers: Sequence[str], rule: str | None = None, per_question: bool = False
+    split: Split,
+    answers: Sequence[str],
+    rule: str | None = None,
+    per_question: bool = False,
+    *,
+    scores: NDArray | None = None,
 ) -> dict[str, Any]:
-    """Percentages, under the official scorer's keys."""
-    table, scores = split.table, question_scores(split, answers, rule)
+    """Percentages, under the official scorer's keys. `scores` spares `question_scores` again."""
+    table = split.table
+    if scores is None:
+        scores = question_scores(split, answers, rule)
     few = np.bincount(flat_answers(table)[1]) < FEWEST_FOR_CONSENSUS
     for_many = rule or OFFICIAL.get(split.kind, "consensus")
     for_few = "exact-vqa" if rule else "exact"

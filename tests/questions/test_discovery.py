@@ -42,7 +42,7 @@ def counts(data):
         ("train.csv val.csv eval.csv holdout.csv", "train val eval holdout", ""),
         ("train.csv dev.json extra.csv", "train val", "extra.csv"),
         ("train.csv val.csv external_test.csv", "train val", "external_test.csv"),
-        ("train.csv val.csv train_old/train.csv", "train val", "train_old/train.csv"),
+        ("train.csv val.csv train/old.csv", "train val", "train/old.csv"),
         ("train.csv data/train.csv", "train", "data/train.csv"),
         ("questions.csv my_eval.csv", "all", "my_eval.csv"),
         ("train/qa.csv valid/qa.csv", "train val", ""),

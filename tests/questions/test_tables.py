@@ -183,6 +183,7 @@ def test_the_records_are_found_in_a_document(layout, indent):
     [
         *((name, f"{json.dumps(A)}\r\n\n{json.dumps(B)}") for name in ("val.json", "val.txt")),
         ("val.tsv", "a.png\tIs it red?\tyes\nb.png\tHow many?\t2"),
+        ("val.txt", "Round 2\n\na.png|Is it red?|yes|\nb.png|How many?|2|"),
         ("val.csv", "1,Is it red?,a.png,yes\n2,How many?,b.png,2"),
         ("val.txt", "a.png|colour|Is it red?|yes\nb.png|count, total|How many?|2\n"),
         ("val.csv", f"notes,{HEADER}{'x' * 200_000},a.png,Is it red?,yes\n,b.png,How many?,2"),
@@ -295,6 +296,15 @@ def test_a_workbooks_sheets_titles_numbers_and_merged_cells():
     data = find_data()
     assert data.splits == ["train", "val"]
     assert said(data.read("val").table) == [("7", "q", "2"), ("7", "r", "2.5")]
+
+
+def test_a_workbook_has_a_limit():
+    with xlsxwriter.Workbook("val.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, A)
+        sheet.write("XFD1048576", "stray")
+    with pytest.raises(PipelineError, match="50,000,000 cells"):
+        find_data()
 
 
 @pytest.mark.parametrize("name", ["val.json", "val.jsonl", "val.csv"])
