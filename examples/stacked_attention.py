@@ -1,6 +1,6 @@
 """Stacked Attention Networks (Yang et al. 2016) as a model of one's own.
 
-pipeline train --set model=examples.stacked_attention:StackedAttention --set model.hops=2
+pipeline train --set model=stacked_attention:StackedAttention --set model.hops=2
 """
 
 import torch
@@ -10,8 +10,6 @@ import pipeline
 
 
 class StackedAttention(pipeline.Model):
-    reads = ("dropout",)
-
     def __init__(self, settings, shape, hops=2, width=512):
         super().__init__(settings, shape)
         self.words = pipeline.WordVectors(shape)

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from pipeline.dataset import Dataset as Dataset
     from pipeline.errors import PipelineError as PipelineError
     from pipeline.extraction.api import extract as extract
+    from pipeline.fitting.api import fit as fit
     from pipeline.models.interface import Batch as Batch
     from pipeline.models.interface import Model as Model
     from pipeline.models.interface import Output as Output
@@ -30,6 +31,7 @@ _HOMES = {
     "evaluate": "pipeline.runs.scores",
     "extract": "pipeline.extraction.api",
     "finetune": "pipeline.training.api",
+    "fit": "pipeline.fitting.api",
     "load_run": "pipeline.runs.predictor",
     "score": "pipeline.scoring.accuracy",
     "train": "pipeline.training.api",

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -16,6 +17,20 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+# What a CI machine may lack. It installs all else, so there any other skip is a failure.
+MAY_BE_SKIPPED = ("needs ../shared", "needs a GPU", "needs VNNI")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI") and not hasattr(report, "wasxfail"):
+        reason = str(report.longrepr[2])
+        if not any(allowed in reason for allowed in MAY_BE_SKIPPED):
+            report.outcome, report.longrepr = "failed", f"An unexpected skip in CI: {reason}"
+    return report
+
+
 @pytest.fixture
 def shared():
     if not SHARED.is_dir():
@@ -24,8 +39,9 @@ def shared():
 
 
 @pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
+def in_own_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
 
 
 @pytest.fixture(scope="session")

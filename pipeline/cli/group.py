@@ -12,6 +12,7 @@ from pipeline.errors import PipelineError
 from pipeline.system.process import share_cores
 
 COMMANDS = {
+    "fit": ("train.fit:fit", "From pictures and questions to the best model, in one step."),
     "extract": ("extract.pictures:extract", "Cache an encoder's features for a folder of images."),
     "train": ("train.commands:train", "Train a model on the cached features."),
     "eval": ("eval.commands:evaluate", "Score a run, or a results file, on a split."),
@@ -93,6 +94,10 @@ def explain(error: Exception) -> str | None:
 @click.version_option(package_name="vqa-pipeline")
 def main() -> None:
     """Train visual question answering models on cached image features.
+
+    \b
+    Example, with your own pictures and train.csv:
+      pipeline fit --images images/
 
     \b
     Example, in a folder that holds coco/ and vqa/:

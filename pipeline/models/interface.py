@@ -87,7 +87,7 @@ class Model(nn.Module):
     """A subclass builds its layers in `__init__`, and defines `forward`. The rest is optional."""
 
     #: Which of the built-in model settings it reads. Any other is refused.
-    reads: ClassVar[tuple[str, ...]] = ("image", "dropout")
+    reads: ClassVar[tuple[str, ...]] = ("dropout",)
     #: Whether a step has fixed shapes, never waits for the host, and so can be a CUDA graph.
     graphable: ClassVar[bool] = False
 

@@ -21,6 +21,8 @@ from pipeline.settings import ModelSettings
 HIDDEN, LOCATION_UNITS, GLIMPSES = 512, 128, 4
 LARGEST_SIDE = 14  # of the grid; a larger one is pooled
 GAIN = 0.3  # small inputs make Adam learn what pictures share before it learns to recognise each
+ANSWER_GAIN = 0.3
+SHARPNESS = 4.0
 SAMPLED_QUESTIONS = 4
 CACHED_VALUES = 1 << 19
 
@@ -81,7 +83,7 @@ class Glimpses(nn.Module):
         def scores(queries: Tensor) -> Tensor:  # (B, G, d) to (B, G, K)
             padded = images.pad(queries)
             s = images.unpad((padded.flatten(1, 2) @ x.mT).unflatten(1, padded.shape[1:3])).float()
-            s = s / math.sqrt(LOCATION_UNITS) * 4
+            s = s * (SHARPNESS / math.sqrt(LOCATION_UNITS))
             return (
                 s
                 if batch.mask is None
@@ -117,7 +119,7 @@ def _offset_waves(rows: int, columns: int) -> Tensor:
 class LightModel(Model):
     reads = (
         *("image", "dropout", "feature_noise", "classifier_width", "answer_vectors"),
-        *("sentence_encoder", "glimpses"),
+        *("word_dropout", "sentence_encoder", "glimpses"),
     )
 
     def __init__(self, settings: ModelSettings, shape: Shape) -> None:
@@ -125,6 +127,9 @@ class LightModel(Model):
         width = settings.classifier_width
         self.grid = shape.grid and (_pooled(shape.grid[0]), _pooled(shape.grid[1]))
         self.sentence = Standard(shape.sentence_units)
+        # A frozen encoder reads "left" and "right" nearly alike. These let training part them.
+        self.words = nn.Embedding(shape.words, shape.sentence_units)
+        nn.init.zeros_(self.words.weight)
         self.question = GatedTanh(shape.sentence_units, HIDDEN)
         self.dropout = nn.Dropout(settings.dropout)
         self.hidden, self.output = nn.Linear(HIDDEN, width), nn.Linear(width, shape.answers)
@@ -144,7 +149,7 @@ class LightModel(Model):
     def prepare(self, start: Start) -> None:
         self.output.bias.copy_(start.answer_bias)
         if self.shared is not None:
-            self.shared.vectors.copy_(start.answer_vectors)
+            self.shared.vectors.copy_(ANSWER_GAIN * start.answer_vectors)
         samples: dict[Standard, list[Tensor]] = {}
         for batch in start.sample(SAMPLED_QUESTIONS):
             assert batch.sentences is not None
@@ -162,8 +167,7 @@ class LightModel(Model):
         return [*self.question.parameters(), *self.hidden.parameters()]
 
     def forward(self, batch: Batch) -> Output:
-        assert batch.sentences is not None
-        fused = q = self.question(self.sentence(batch.sentences))
+        fused = q = self.question(self._question(batch))
         noise, attention = self.settings.feature_noise * self.training, None
         if self.settings.image:
             whole = self.summary(self._summary(batch))
@@ -178,6 +182,13 @@ class LightModel(Model):
         if self.trust is not None and batch.priors is not None:
             logits = self.trust.add(logits, q, batch.priors)
         return Output(logits, attention)
+
+    def _question(self, batch: Batch) -> Tensor:
+        assert batch.sentences is not None
+        w = functional.dropout1d(
+            self.words(batch.words.tokens), self.settings.word_dropout, self.training
+        )
+        return self.sentence(batch.sentences).index_add(0, batch.words.questions.owner, w)
 
     def _summary(self, batch: Batch) -> Tensor:
         if batch.summary is not None:

@@ -80,10 +80,14 @@ def rule_for(manifest: Manifest, split: Split) -> str | None:
 
 
 def open_stores(run: Run, features: str | Sequence[str] | None) -> list[FeatureStore]:
-    """For each member, the first of `features` that fits it; without any, its own."""
+    """Each member's. Without `features`, they are the run's own."""
     named = [features] if isinstance(features, str) else list(features or ())
     addresses = named or [member.store for member, _ in run.members]
-    opened = [FeatureStore.open(address) for address in dict.fromkeys(addresses)]
+    return stores_for(run, [FeatureStore.open(address) for address in dict.fromkeys(addresses)])
+
+
+def stores_for(run: Run, opened: Sequence[FeatureStore]) -> list[FeatureStore]:
+    """For each member, the first that fits it."""
     stores = []
     for member, _ in run.members:
         fitting = [s for s in opened if not mismatch(member.manifest.identity, s.identity)]

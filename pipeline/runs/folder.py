@@ -16,7 +16,7 @@ MANIFEST, VOCABULARY, METRICS = "run.json", "vocabulary.json", "metrics.jsonl"
 BEST, LAST, WORD_VECTORS = "best.safetensors", "last.safetensors", "word_vectors.safetensors"
 BACKBONE, TEXT, SENTENCES = "backbone.safetensors", "text.safetensors", "sentences.safetensors"
 PIECES, PRIOR, TRAINED_ON = "pieces.safetensors", "prior.safetensors", "trained_on.safetensors"
-CACHE = "cache.zarr"
+CACHE, CANDIDATES = "cache.zarr", "candidates"
 
 REPEAT = "Repeat the command that trained the run to mend it."
 RESTORE = "Restore it from a copy, or delete the run's folder and train again."
@@ -145,7 +145,7 @@ def is_run(path: Path) -> bool:
 
 
 def _no_run(path: Path) -> str:
-    if (path / "candidates").is_dir():
+    if (path / CANDIDATES).is_dir():
         return f"{path} is unfinished. Repeat its `pipeline fit` command to continue it."
     if any((path / name).exists() for name in (BEST, LAST)):
         return f"{path / MANIFEST} is missing. {RESTORE}"

@@ -21,7 +21,7 @@ from pipeline.runs.sources import Images
 from pipeline.store.reader import FeatureStore
 from pipeline.system.console import say
 
-FOLD, HELD_OUT = "fold", "held-out"
+FOLD, HELD_OUT = "fold", "inner"
 
 
 @dataclass(frozen=True)

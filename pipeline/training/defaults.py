@@ -60,7 +60,7 @@ def _by_size(asked: Asked, facts: Facts, model: str) -> dict[str, Any]:
         "learning_rate": round(rate * min(1, batch / (128 if light else 64)) ** 0.5, 5),
         "dropout": round(0.1 + (0.3 if light else 0.2) * small, 2),
         "inner_rate": 1.0 if light else round(1 - 0.8 * small, 2),
-        "word_dropout": 0.0 if light else round(0.1 * small, 2),
+        "word_dropout": round(0.1 * small, 2),
         "feature_noise": round(0.5 * small, 2),
         "warmup_steps": min(steps, 500),
         "average_steps": min(3 * steps, 1000),

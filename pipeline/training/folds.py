@@ -1,10 +1,11 @@
 """Cross-validation: a run for each fold, which chooses its epoch on a tenth of the other folds."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipeline.errors import PipelineError
 from pipeline.runs.evaluation import Evaluation, evaluate_on
@@ -17,6 +18,21 @@ from pipeline.settings import Asked
 from pipeline.system.console import say
 from pipeline.training.distributed import Ranks
 from pipeline.training.train import DataOptions, check_job, job_on, train_job, training_job
+
+
+class Scores(NamedTuple):
+    """What is kept of a fold, without its model."""
+
+    run: str
+    summary: dict[str, Any]
+    scores: NDArray
+    units: NDArray
+    left_out: int
+
+    @classmethod
+    def of(cls, done: Evaluation) -> "Scores":
+        summary = summarize(done.split, done.answers, done.rule)
+        return cls(str(done.run.path), summary, done.scores, done.units, done.located.skipped)
 
 
 def fold_path(path: Path, fold: int) -> Path:
@@ -32,37 +48,35 @@ def train_folds(
     check_job(first, ranks.device)
     data, store = first.splits.data, first.splits.store
 
-    def scored(fold: int) -> Evaluation:
+    def scored(fold: int) -> Scores:
         say(f"\nFold {fold} of {count}")
         job = job_on(fold_path(path, fold), asked, data, store, options.skip_missing, (fold, count))
         train_job(job, ranks)
         ranks.on_leader(lambda: None)  # until it has written the weights
         model = TrainedRun.of(run := Run(job.path), ranks.device, trust_code=True)
-        return evaluate_on(run, model, data, job.splits.read(FOLD), [store])
+        return Scores.of(evaluate_on(run, model, data, job.splits.read(FOLD), [store]))
 
-    return {"run": str(path)} | pooled(map(scored, range(1, count + 1)))
+    return {"run": str(path)} | pooled([scored(fold) for fold in range(1, count + 1)])
 
 
-def pooled(evaluations: Iterable[Evaluation]) -> dict[str, Any]:
+def pooled_units(folds: Sequence[Scores]) -> NDArray:
+    return np.concatenate([fold.units * len(folds) + n for n, fold in enumerate(folds)])
+
+
+def pooled(folds: Sequence[Scores]) -> dict[str, Any]:
     """Each fold's score, and that of all their questions with its 95% interval."""
-    folds, scores, units, offset = [], [], [], 0
-    for done in evaluations:
-        summary = summarize(done.split, done.answers, done.rule)
-        folds.append(
-            {"run": str(done.run.path)} | {k: summary[k] for k in ("overall", "questions")}
-        )
-        scores.append(done.scores)
-        units.append(done.units + offset)
-        offset = int(units[-1].max()) + 1
-    each = np.concatenate(scores)
-    mean, low, high = paired_difference(each, 0 * each, np.concatenate(units))
+    each = np.concatenate([fold.scores for fold in folds])
+    mean, low, high = paired_difference(each, 0 * each, pooled_units(folds))
     return {
-        "folds": folds,
+        "folds": [
+            {"run": fold.run} | {key: fold.summary[key] for key in ("overall", "questions")}
+            for fold in folds
+        ],
         "overall": round(mean, 2),
         "interval": [round(low, 2), round(high, 2)],
         "questions": len(each),
-        "rule": summary["rule"],
-        "left_out": done.located.skipped,
+        "rule": folds[0].summary["rule"],
+        "left_out": folds[0].left_out,
     }
 
 

@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from pipeline.errors import PipelineError, differences, examples
-from pipeline.runs.folder import BEST, LAST, METRICS, Run, is_run, write_manifest
+from pipeline.runs.folder import BEST, CANDIDATES, LAST, METRICS, Run, is_run, write_manifest
 from pipeline.runs.manifest import Division, Link, Manifest, Tuning
 from pipeline.runs.splits import Splits
 from pipeline.runs.weights import check_store
@@ -34,7 +34,7 @@ def existing(path: Path) -> Run | None:
                 f"{path} holds {examples(found)} but no run.json. Restore that from a copy, delete "
                 "the folder, or choose another --run."
             )
-        if not (path / "candidates").is_dir():
+        if not (path / CANDIDATES).is_dir():
             return None
     elif (run := Run(path)).average is None:
         return run

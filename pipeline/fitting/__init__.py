@@ -1,0 +1,1 @@
+"""`fit`: from pictures and questions to the best run, through ordinary stores and runs."""

@@ -1,0 +1,75 @@
+"""`pipeline fit`. Heavy imports wait until it runs."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import pipeline
+from pipeline.cli import options
+from pipeline.system.process import tune_memory
+from train.commands import assignments, folds, seed
+
+
+@click.command()
+@click.option(
+    "--images", type=options.PATH, metavar="DIR", required=True, help="Read at any depth."
+)
+@options.questions
+@options.run()
+@click.option(
+    "--best", is_flag=True, help="Add BLIP: more accurate on photos, and four times slower."
+)
+@seed
+@folds
+@options.skip_missing
+@click.option("--weights", metavar="HUB_ID|FOLDER", help="Another checkpoint in SigLIP's place.")
+@click.option("--blip-weights", metavar="HUB_ID|FOLDER", help="Another in BLIP's; implies --best.")
+@click.option(
+    "--precision",
+    type=click.Choice(["auto", "fp32", "bf16", "fp16", "int8"]),
+    help="The encoders' arithmetic.  [default: auto]",
+)
+@assignments
+@options.device
+@options.as_json
+def fit(as_json: bool, **given: Any) -> dict[str, Any]:
+    """From pictures and questions to the best model that this machine can train, with its report.
+
+    \b
+    Example:
+      pipeline fit --images images/
+    """
+    from pipeline.system.console import say
+
+    tune_memory()
+    result = pipeline.fit(**given)
+    options.show(result, as_json, "" if as_json else _table(result))
+    run = options.unless_default("--run", given["run"])
+    split = " --split test" if "test" in result["splits"] else ""
+    say(f"Next: pipeline eval{split}{run}\n  or: pipeline serve{run}")
+    return result
+
+
+def _table(result: dict[str, Any]) -> str:
+    from pipeline.scoring.accuracy import rule_in_words
+    from pipeline.training.folds import folds_table
+
+    gain, lines = result["gain"], [f"\n{'Candidate':<26}{'on val':>7}  kept"]
+    for row in result["candidates"]:
+        kept = f"{row['share']:4.0%}" if row["share"] else "   -"
+        lines.append(f"{Path(row['run']).name:<26}{row['overall']:7.2f}  {kept}")
+    if "folds" in result:
+        lines += ["", folds_table(result)]
+    left_out = f" ({result['left_out']:,} left out)" if result["left_out"] else ""
+    lines += [
+        f"\nOn {result['questions']:,} questions of '{result['split']}'{left_out}, scored by "
+        f"{rule_in_words(result['rule'])}:",
+        f"{'  the model':<26}{result['overall']:7.2f}",
+        f"{'  the question alone':<26}{result['question_only']:7.2f}",
+        f"{'  what the picture adds':<26}{gain['mean']:+7.2f}  "
+        f"(95% interval {gain['low']:+.2f} to {gain['high']:+.2f})",
+        *(f"WARNING: {warning}" for warning in result["warnings"]),
+        f"\nThe model is in {result['run']}, and its report is {result['report']}.",
+    ]
+    return "\n".join(lines)
