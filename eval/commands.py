@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from eval import asking
 from pipeline.cli import options
 from pipeline.cli.options import PATH, show
 
@@ -69,28 +70,46 @@ def _report_command(given: dict[str, Any]) -> str:
 @click.command()
 @click.argument("image", type=PATH)
 @click.argument("question")
-@options.run()
+@asking.choices
 @click.option("--top", type=click.IntRange(1), default=5, help="Answers to show.  [default: 5]")
 @click.option("--plot", type=PATH, metavar="FILE", help="Draw where the model looked.")
-@options.device
+@asking.model
 @options.as_json
 def ask(
-    image: Path, question: str, run: Path, top: int, plot: Path | None, device: str, as_json: bool
+    image: Path,
+    question: str,
+    choices: str | None,
+    top: int,
+    plot: Path | None,
+    run: Path,
+    min_confidence: float,
+    as_json: bool,
+    **loading: Any,
 ) -> None:
-    """Answer a question about any picture, from the run's folder alone.
+    """Answer a question about any picture, from the run's folder or a pack alone.
 
     \b
     Example:
       pipeline ask photo.jpg "What color is the bus?" --plot why.png
+      pipeline ask scan.png "Which organ is this?" --choices "lung,liver" --min-confidence 0.8
     """
+    from pipeline.system.console import say
+
+    question, listed = asking.checked_question(question), asking.checked_choices(choices)
     from pipeline.runs.predictor import load_run
 
-    (explained,) = load_run(run, device).explain(image, question, top)
+    (explained,) = load_run(run, **loading).explain(image, question, top, listed)
     if plot is not None:
         explained.plot(image, plot)
-    answers = explained.answers
-    lines = [f"{answer.probability:6.1%}  {answer.answer}" for answer in answers]
-    show({"answers": answers}, as_json, "\n".join(lines))
+    result = asking.reply(explained, min_confidence)
+    if explained.unknown_words:
+        say(f"The model does not know these words: {', '.join(explained.unknown_words)}.")
+    if explained.unscored:
+        say(f"Never training answers, so not considered: {', '.join(explained.unscored)}.")
+    lines = [f"{answer.probability:6.1%}  {answer.answer}" for answer in explained.answers]
+    if result["prediction"] is None:
+        lines.insert(0, f"Not sure: no answer reaches {100 * min_confidence:g}%.")
+    show(result, as_json, "\n".join(lines))
 
 
 @click.command()

@@ -46,7 +46,8 @@ class Explanation(NamedTuple):
     spec: Extraction | None = None  # how the picture was decoded
 
     def as_row(self) -> dict[str, Any]:
-        best, second, *_ = [*self.answers, Answer(), Answer()]
+        scored = [answer for answer in self.answers if answer.answer not in self.unscored]
+        best, second, *_ = [*scored, Answer(), Answer()]
         row = {"prediction": best.get("answer"), "confidence": best.get("probability")}
         return row | {"runner_up": second.get("answer"), "error": self.error}
 

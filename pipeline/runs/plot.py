@@ -5,12 +5,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from PIL import Image
 
 from pipeline.errors import PipelineError
+from pipeline.runs.fonts import Fonts
+from pipeline.runs.heat import STOPS, Heat
 from pipeline.system.files import replacing
 
 if TYPE_CHECKING:
@@ -18,44 +23,50 @@ if TYPE_CHECKING:
 
 FORMATS = ("png", "jpg", "jpeg", "webp", "pdf", "svg")
 LONGEST_SIDE = 900
-
-
-def spotlight(picture: Image.Image, weights: NDArray) -> Image.Image:
-    """Darken the picture where the weights are low. The map covers it whole, as the ResNet did."""
-    light = Image.fromarray((weights / weights.max()).astype(np.float32))
-    gain = 0.25 + 0.75 * np.asarray(light.resize(picture.size, Image.Resampling.BILINEAR))
-    return Image.fromarray((np.asarray(picture) * gain[..., None]).astype(np.uint8))
+COLOURS = LinearSegmentedColormap.from_list("heat", np.array(STOPS)[:, :3] / 255)
 
 
 def draw(path: Path, picture: Image.Image, explained: "Explanation") -> None:
-    if path.suffix.lower()[1:] not in FORMATS:
+    if (kind := path.suffix.lower()[1:]) not in FORMATS:
         raise PipelineError(f"A plot's file name must end in one of: {', '.join(FORMATS)}.")
     picture = picture.copy()
     picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    best = explained.answers[0]
+    title = f"{explained.question} → {best.answer[:200]} ({best.probability:.0%})"
+    fonts = Fonts([title, *explained.words])
+    with rc_context({"font.family": fonts.families, "text.usetex": False}):
+        figure = _figure(picture, explained, fonts)
+        figure.suptitle(fonts.drawable(title).replace("$", r"\$"), fontsize=14, wrap=True)
+        with replacing(path) as partial, warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "Matplotlib currently"
+            )  # of scripts that it shapes ill
+            figure.savefig(partial, format=kind, dpi=100)
+
+
+def _figure(picture: Image.Image, explained: "Explanation", fonts: Fonts) -> Figure:
     maps = {"Attention": explained.attention, "Related to the marked region": explained.related}
-    panels = {"Picture": picture}
-    panels |= {title: spotlight(picture, map_) for title, map_ in maps.items() if map_ is not None}
-    heights = [min(6, max(1.2, 3.6 * picture.height / picture.width))]
+    heats = {title: Heat.of(weights) for title, weights in maps.items() if weights is not None}
+    heights = [min(6, max(1.2, 3.6 * picture.height / picture.width)) + 0.6]
     if explained.word_weights:
         heights.append(0.5 + 0.3 * len(explained.word_weights))
     figure = Figure(figsize=(11, sum(heights) + 1), layout="constrained")
-    best = explained.answers[0]
-    title = f"{explained.question}   →   {best.answer} ({best.probability:.0%})"
-    figure.suptitle(title.replace("$", r"\$"), fontsize=14, wrap=True)
-    grid = figure.add_gridspec(len(heights), len(panels), height_ratios=heights)
-    for column, (title, panel) in enumerate(panels.items()):
+    grid = figure.add_gridspec(len(heights), 1 + len(heats), height_ratios=heights)
+    figure.add_subplot(grid[0, 0], title="Picture", xticks=[], yticks=[]).imshow(picture)
+    for column, (title, heat) in enumerate(heats.items(), 1):
         axes = figure.add_subplot(grid[0, column], title=title, xticks=[], yticks=[])
-        axes.imshow(panel)
-        if column and explained.attention is not None:
+        axes.imshow(heat.over(picture))
+        scale = ScalarMappable(Normalize(0, heat.top), COLOURS)
+        figure.colorbar(scale, ax=axes, location="bottom", shrink=0.8, label="× an even share")
+        if explained.attention is not None:
             rows, columns = explained.attention.shape
             y, x = divmod(int(explained.attention.argmax()), columns)
-            centre = (x + 0.5) * panel.width / columns, (y + 0.5) * panel.height / rows
+            centre = (x + 0.5) * picture.width / columns, (y + 0.5) * picture.height / rows
             axes.plot(*centre, "w+", markersize=12, markeredgewidth=2)
     if explained.word_weights:
-        _draw_words(figure.add_subplot(grid[1, :]), explained.words, explained.word_weights)
-    with replacing(path) as partial, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # scripts without a font
-        figure.savefig(partial, format=path.suffix.lower()[1:], dpi=100)
+        words = [fonts.drawable(word[:40]) for word in explained.words]
+        _draw_words(figure.add_subplot(grid[1, :]), words, explained.word_weights)
+    return figure
 
 
 def _draw_words(axes: Axes, words: list[str], weights: dict[str, NDArray]) -> None:

@@ -25,9 +25,11 @@ from pipeline.runs.examples import Examples
 from pipeline.runs.explanation import Answer, Explanation, Picture, explanations
 from pipeline.runs.folder import Run, Saved
 from pipeline.runs.frozen import Frozen
+from pipeline.runs.pack import read_pack
 from pipeline.runs.sources import Encoded, Images, Source
 from pipeline.runs.trust import require_trust
 from pipeline.runs.weights import backbone_weights, best_model
+from pipeline.scoring.answer_text import answer_class
 from pipeline.store.coding import Coded, encode
 from pipeline.system.console import silenced
 from pipeline.system.devices import choose_device
@@ -35,6 +37,7 @@ from pipeline.system.prefetch import map_tensors
 
 Choices = Sequence[str] | Sequence[Sequence[str]] | None
 PICTURES_TOGETHER = 4
+UNSEEN = Coded(torch.empty(0), None)  # the features for a model that does not look
 
 
 class Seen(NamedTuple):
@@ -135,6 +138,7 @@ class TrainedRun:
         if not questions:
             return []
         keys, listed = [str(id(one)) for one in seen], choices or [[]] * len(questions)
+        listed = [*map(_once_each, listed)]
         images = Images.of(keys, keys, np.arange(len(keys)))
         table = pa.table({"question": questions, "choices": pa.array(listed, TEXTS)})
         sources = []
@@ -219,6 +223,14 @@ class TrainedRun:
             yield from zip(seen_by, self.answer([*seen_by.values()], *asked, top), strict=True)
 
 
+def _once_each(choices: Sequence[str]) -> list[str]:
+    """A choice that is given twice would have its probability halved."""
+    spellings: dict[str, str] = {}
+    for choice in choices:
+        spellings.setdefault(answer_class(choice), choice)
+    return list(spellings.values())
+
+
 def _is_picture(value: object) -> bool:
     return isinstance(value, str | os.PathLike | Image.Image)
 
@@ -245,14 +257,20 @@ def _decoded(picture: Picture | bytes, specs: Sequence[Extraction]) -> list[NDAr
         return str(error)
 
 
+def rounded(features: torch.Tensor, spec: Extraction) -> list[Coded]:
+    """Each picture's features, as a store would keep them."""
+    return list(map_tensors(torch.Tensor.cpu, encode(features, spec.storage)).split(1))
+
+
 def _coded(encoder: Encoder | None, pixels: Sequence[NDArray]) -> list[Coded]:
-    if encoder is None:
-        return [Coded(torch.empty(0), None)] * len(pixels)
-    coded = encode(encoder(np.stack(pixels)), encoder.spec.storage)
-    return list(map_tensors(torch.Tensor.cpu, coded).split(1))
+    return rounded(encoder(np.stack(pixels)), encoder.spec) if encoder else [UNSEEN] * len(pixels)
 
 
 def load_run(
     path: str | os.PathLike[str], device: str = "auto", trust_code: bool = False
 ) -> TrainedRun:
-    return TrainedRun.of(Run(Path(path)), choose_device(device), trust_code)
+    """From a run's folder, or from the file that `pack` wrote."""
+    if not Path(path).is_file():
+        return TrainedRun.of(Run(Path(path)), choose_device(device), trust_code)
+    members, temperature = read_pack(Path(path))
+    return TrainedRun(members, choose_device(device), temperature, trust_code)

@@ -1,0 +1,1 @@
+"""The work of `predict`: rows in, a journal of answers, a table out."""

@@ -1,0 +1,153 @@
+"""A run as one checksummed safetensors file, with only what answering needs."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+from safetensors import SafetensorError, safe_open
+
+from pipeline.encoders.spec import Extraction
+from pipeline.errors import PipelineError
+from pipeline.runs import manifest as manifests
+from pipeline.runs.folder import BACKBONE, BEST, PIECES, PRIOR, SENTENCES, TEXT, WORD_VECTORS, Run
+from pipeline.runs.manifest import Division, Manifest
+from pipeline.runs.outputs import own_output
+from pipeline.system.tensors import (
+    QUICK,
+    Tensors,
+    load_tensors,
+    prefixed,
+    quick_hash,
+    save_tensors,
+    under,
+)
+
+KIND, FORMAT, SUBJECT = "vqa-pipeline pack", 1, "a pack"
+MEND = "Copy it again, or make it again with `pipeline pack`."
+
+
+class Member(msgspec.Struct):
+    manifest: dict[str, Any]
+    weight: float
+    vocabulary: dict[str, list[str]]
+    files: dict[str, tuple[str, str]]  # by the name in a run: its tensors' prefix, and its note
+
+
+class Contents(msgspec.Struct):
+    """The file's note."""
+
+    kind: str
+    format: int
+    temperature: float | None
+    members: list[Member]
+
+
+class Packed:
+    """One member, read as a run's folder is."""
+
+    def __init__(self, path: Path, member: Member, tensors: Tensors) -> None:
+        self.path, self._member, self._tensors = path, member, tensors
+        if not isinstance(found := manifests.decode(member.manifest, path), Manifest):
+            raise TypeError("a member is one model")
+        self.manifest = found
+
+    def has(self, name: str) -> bool:
+        return name in self._member.files
+
+    def tensors(self, name: str) -> tuple[dict[str, Any], str]:
+        if not self.has(name):
+            return {}, ""
+        prefix, note = self._member.files[name]
+        return under(prefix, self._tensors), note
+
+    def vocabulary(self) -> dict[str, list[str]]:
+        return self._member.vocabulary
+
+
+def read_pack(path: Path) -> tuple[list[tuple[Packed, float]], float | None]:
+    """The members with their weights, and the temperature of their sum."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+        heading = json.loads(metadata["note"])
+        if heading["kind"] != KIND or not metadata["checksum"].startswith(QUICK):
+            raise ValueError
+        if heading["format"] > FORMAT:
+            raise PipelineError(f"{path} was packed by a later release. Upgrade vqa-pipeline.")
+        tensors, contents = (
+            load_tensors(path, MEND, mapped=True)[0],
+            msgspec.convert(heading, Contents),
+        )
+        members = [(Packed(path, member, tensors), member.weight) for member in contents.members]
+    except (SafetensorError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise PipelineError(
+            f"{path} is not a pack, or is damaged or cut short. {MEND} For a run, give its folder."
+        ) from None
+    return members, contents.temperature
+
+
+def write_pack(run: Run, path: Path) -> None:
+    with own_output(path, SUBJECT):
+        tensors, members, prefixes = Tensors(), [], dict[str, str]()
+        for member, weight in run.members:
+            described, files = manifests.encode(_anonymous(member)), {}
+            for name, (part, note) in _needed(member).items():
+                # Members often have one encoder, which is then kept once.
+                prefix = prefixes.setdefault(quick_hash(part), f"{len(prefixes)}/")
+                tensors |= prefixed(prefix, part)
+                files[name] = (prefix, note)
+            members.append(Member(described, weight, _vocabulary(member), files))
+        contents = Contents(KIND, FORMAT, run.average.temperature if run.average else None, members)
+        save_tensors(path, tensors, json.dumps(msgspec.to_builtins(contents)))
+
+
+def _needed(run: Run) -> dict[str, tuple[Tensors, str]]:
+    has = run.manifest
+    wanted = {
+        BEST: True,
+        BACKBONE: has.model.image or has.tuning,
+        SENTENCES: has.sentence_units,
+        PIECES: has.has_pieces,
+        PRIOR: has.priors,
+        TEXT: has.priors,
+    }
+    files = {name: run.tensors(name) for name, is_wanted in wanted.items() if is_wanted}
+    weights, note = files[BEST]
+    files[BEST] = weights, json.dumps({"temperature": json.loads(note or "{}").get("temperature")})
+    if has.model.answer_vectors and (has.sentence_units or has.has_pieces):
+        files[WORD_VECTORS] = {"answers": run.tensors(WORD_VECTORS)[0]["answers"]}, ""
+    return files
+
+
+def _vocabulary(run: Run) -> dict[str, list[str]]:
+    """A model that reads whole sentences has no use for the training questions' words."""
+    vocabulary = run.vocabulary()
+    return vocabulary | (
+        {"words": [""] * len(vocabulary["words"])} if run.manifest.sentence_units else {}
+    )
+
+
+def _anonymous(run: Run) -> Manifest:
+    """Without any path, or trace of the data."""
+    has = run.manifest
+    if not isinstance(has.identity, Extraction):
+        raise PipelineError(
+            f"{run.path} was trained on imported features, so it has no network to see a new "
+            "picture with, and a pack of it could answer nothing. Hand over the run's folder."
+        )
+    return replace(
+        has,
+        model=replace(has.model, sentence_encoder=""),
+        recipe=replace(has.recipe, word_vectors="", splits=("train",)),
+        tuning=has.tuning and replace(has.tuning, weights_source=""),
+        identity=replace(has.identity, weights_source=None, weights_stamp=None),
+        requested=[],
+        vocabulary_hash=None,
+        data_hash="",
+        data=[],
+        columns={k: v for k, v in has.columns.items() if k in ("image", "question", "choices")},
+        division=Division(),
+        store="",
+    )

@@ -1,0 +1,191 @@
+import base64
+import http.client
+import json
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import pytest
+import uvicorn
+
+import pipeline
+from eval.serve import desk, guard
+from eval.serve.app import make_app
+from eval.serve.command import _bound
+from pipeline.runs.predictor import TrainedRun
+from tests.support.browser import overflows, resize, shown, until
+from tests.support.project import COLORS, COMMAND, ok, picture, refused
+
+COLOR = "What color is it?"
+MARKUP = "<img src=x onerror=document.title=1>"
+ENTER = "\ue007"
+
+
+@contextmanager
+def serving(run, least=0.0):
+    model = desk.Desk(pipeline.load_run(run), "default", least)
+    app = make_app(model, guard.Hosts.of("127.0.0.1", []))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", lifespan="off"))
+    with _bound("127.0.0.1", 0) as listener:
+        listener.listen()
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture
+def port(small):
+    with serving("runs/default") as number:
+        yield number
+
+
+def send(port, path="/api/ask", headers=(), body=None, **fields):
+    """The status and the reply. A field that is a Path is uploaded."""
+    parts = [
+        f'--cut\r\nContent-Disposition: form-data; name="{name}"'.encode()
+        + (b'; filename="../a"' if isinstance(value, Path) else b"")
+        + b"\r\n\r\n"
+        + (value.read_bytes() if isinstance(value, Path) else str(value).encode())
+        + b"\r\n"
+        for name, value in fields.items()
+    ]
+    body = b"".join([*parts, b"--cut--\r\n"]) if fields else body
+    headers = {"Content-Type": "multipart/form-data; boundary=cut"} | dict(headers)
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.request("GET" if body is None else "POST", path, body, headers)
+        response = connection.getresponse()
+        return response.status, json.loads(response.read())
+
+
+def test_the_command_answers_as_ask_does_and_stops(small):
+    command = [*COMMAND, "serve", "--port", "0", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            url = json.loads(process.stdout.readline())["url"]
+            port = int(url.removeprefix("http://127.0.0.1:")[:-1])
+            assert send(port, "/api/health")[1]["status"] == "ok"
+            status, reply = send(port, image=Path("images/1.png"), question=COLOR)
+            assert "--port" in refused("serve", "--port", port)
+        finally:
+            process.terminate()
+    assert (status, process.returncode) == (200, 143)
+    expected = ok("ask", "images/1.png", COLOR)
+    expected["answers"] = [pytest.approx(answer, abs=1e-5) for answer in expected["answers"]]
+    assert reply == expected | {"confidence": pytest.approx(expected["confidence"], abs=1e-5)}
+
+
+def test_twenty_clients_get_their_own_answers_and_each_picture_is_encoded_once(port, monkeypatch):
+    see, seen = TrainedRun.see, []
+    monkeypatch.setattr(TrainedRun, "see", lambda self, given: seen.append(1) or see(self, given))
+    with ThreadPoolExecutor(20) as clients:
+        pictures = (Path(f"images/{n % 6}.png") for n in range(60))
+        replies = clients.map(lambda image: send(port, image=image, question=COLOR), pictures)
+        assert [reply["prediction"] for _, reply in replies] == list(COLORS) * 20
+    assert len(seen) == 6
+
+
+def test_a_picture_is_asked_about_by_its_key_until_it_is_forgotten(port, monkeypatch):
+    monkeypatch.setattr(desk, "REMEMBERED_PICTURES", 1)
+    key = send(port, "/api/pictures", image=Path("images/1.png"))[1]["picture"]
+    reply = send(port, picture=key, question=COLOR, choices="red,green", min_confidence=1, top=1)[1]
+    assert (reply["prediction"], [one["answer"] for one in reply["answers"]]) == (None, ["green"])
+    send(port, "/api/pictures", image=Path("images/2.png"))
+    assert send(port, picture=key, question=COLOR)[0] == 410
+
+
+def test_bad_requests_are_told_why(port, monkeypatch):
+    good = {"image": Path("images/1.png"), "question": COLOR}
+    for change, cause in (
+        ({"image": "images/1.png"}, "picture itself"),
+        ({"image": Path("val.csv")}, "cannot be decoded"),
+        ({"question": " "}, "empty"),
+        ({"question": "x" * 2000}, "limit"),
+        ({"question": "x" * 70_000}, "size"),
+        ({"top": "many"}, "`top`"),
+        ({"min_confidence": "nan"}, "`min_confidence`"),
+        ({"choices": ",".join(map(str, range(300)))}, "at most"),
+    ):
+        status, reply = send(port, **good | change)
+        assert (status, cause in reply["error"]) == (400, True), reply
+    assert send(port, picture="images/1.png", question=COLOR)[0] == 410
+    assert send(port, "/../val.csv")[0] == 404
+    assert send(port, body=b"no form")[0] == 400
+    assert send(port, headers={"Content-Type": "application/json"}, body=b"{}")[0] == 400
+    monkeypatch.setattr(guard, "MAX_BODY_BYTES", 1000)
+    assert send(port, **good)[0] == 413
+    endless = b'--cut\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n'
+    chunks = b"%x\r\n%s\r\n0\r\n\r\n" % (len(endless) + 2000, endless + bytes(2000))
+    assert send(port, headers={"Transfer-Encoding": "chunked"}, body=chunks)[0] == 413
+
+
+def test_other_sites_are_refused(port):
+    for headers, status in (
+        ({"Host": f"localhost:{port}", "Origin": f"http://localhost:{port}"}, 200),
+        ({"Host": f"[::1]:{port}"}, 200),
+        ({"Host": "site.example", "Origin": "http://site.example"}, 403),
+        ({"Host": "localhost.site.example"}, 403),
+        ({"Host": "site.example@localhost"}, 403),
+        ({"Host": "192.0.2.7"}, 403),
+        ({"Origin": "http://site.example"}, 403),
+        ({"Origin": f"http://127.0.0.1:{port + 1}"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+    ):
+        assert send(port, "/api/health", headers)[0] == status, headers
+    opened = guard.Hosts.of("0.0.0.0", ["Lab.example"])
+    assert all(map(opened.admit, ["localhost:80", "127.0.0.1:9", "192.0.2.7", "lab.example:8000"]))
+    assert not any(map(opened.admit, ["site.example", ""]))
+
+
+def give(browser, how, path):
+    script = """
+      const [how, name, content] = arguments, data = new DataTransfer();
+      data.items.add(new File([Uint8Array.from(atob(content), (c) => c.charCodeAt(0))], name));
+      const event = how === "paste" ? new ClipboardEvent(how, { clipboardData: data })
+                                    : new DragEvent(how, { dataTransfer: data });
+      document.dispatchEvent(event);"""
+    browser.execute_script(script, how, path, base64.b64encode(Path(path).read_bytes()).decode())
+
+
+def ask(browser, text):
+    """By keyboard alone, so the focus has to be in the right place."""
+    count = len(shown(browser, ".verdict b"))
+    browser.switch_to.active_element.send_keys(text + ENTER)
+    until(browser, lambda: len(shown(browser, ".verdict b")) > count)
+    return shown(browser, ".verdict b")
+
+
+def test_the_page(small, browser, monkeypatch):
+    picture(1, COLORS["green"], (900, 700)).save("large.tif")
+    with serving("runs/default") as port:
+        resize(browser, 360, 700)
+        browser.get_log("browser")
+        browser.get(f"http://127.0.0.1:{port}/")
+        browser.find_element("id", "question").send_keys(COLOR + ENTER)
+        assert "Add a picture" in shown(browser, "#error")[0]
+        browser.find_element("id", "file").send_keys(str(Path("large.tif").absolute()))
+        until(browser, lambda: shown(browser, "#picture"))
+        assert ask(browser, "") == ["green"]
+        assert len(ask(browser, MARKUP + "w" * 80)) == 2
+        assert shown(browser, ".asked")[0].startswith(MARKUP)
+        assert "onerror" in shown(browser, ".caution")[0]
+        assert len(shown(browser, "#heat, #scale")) == 2
+        assert not overflows(browser)
+        assert browser.get_log("browser") == []
+
+        give(browser, "drop", "val.csv")
+        assert "cannot be decoded" in until(browser, lambda: shown(browser, "#error"))[0]
+        monkeypatch.setattr(desk, "REMEMBERED_PICTURES", 1)
+        give(browser, "paste", "images/2.png")
+        until(browser, lambda: not shown(browser, ".card"))
+        send(port, "/api/pictures", image=Path("images/0.png"))  # so the page must send its again
+        assert ask(browser, COLOR) == ["blue"]
+    browser.switch_to.active_element.send_keys(COLOR + ENTER)
+    assert "does not answer" in until(browser, lambda: shown(browser, "#error"))[0]
+    assert browser.find_element("id", "question").get_attribute("value") == COLOR
