@@ -3,7 +3,7 @@
 import base64
 import codecs
 from collections.abc import Generator
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -26,13 +26,17 @@ def open_tsv(path: Path, max_boxes: int) -> Foreign:
         first = list(islice(items, FIRST_ROWS))
     if not first:
         raise PipelineError(f"{path} holds no images.")
-    widths = []
+    widths, problems = [], []
     for item in first:
-        with suppress(PipelineError):
-            widths += [item.load().shape[1]] if isinstance(item, Item) else []
-    if not widths and isinstance(first[0], Cut):
-        raise PipelineError(first[0].problem)
-    channels = max(widths) if widths else first[0].load().shape[1]
+        try:
+            if isinstance(item, Cut):
+                raise PipelineError(item.problem)
+            widths.append(item.load().shape[1])
+        except PipelineError as problem:
+            problems.append(problem)
+    if not widths:
+        raise problems[0]
+    channels = max(widths)
     return Foreign(channels, max_boxes, None, None, partial(_items, path, max_boxes, channels))
 
 
