@@ -64,10 +64,8 @@ def looks_like_picture(start: bytes, surely: bool = False) -> bool:
     return bool(SURE_SIGNS.match(start) or (not surely and OTHER_SIGNS.match(start)))
 
 
-def pixels_of(content: bytes | Image.Image, spec: Extraction, _: object = None) -> NDArray:
+def pixels_of(content: bytes | Image.Image, spec: Extraction) -> NDArray[np.uint8]:
     """What the encoder sees: the whole picture, uncropped, as (size, size, 3) bytes."""
-    if isinstance(spec, int):  # until the predictor passes a spec
-        spec = Extraction(backbone="", weights="", size=spec, pixel_rules=1)
     shape, resampling = (spec.size, spec.size), Image.Resampling[spec.resampling.upper()]
     with _reasons():
         flat = _flat(content, spec, spec.size if spec.decode == "reduced" else 0)
@@ -198,19 +196,3 @@ def _on_white(image: Image.Image) -> Image.Image:
         white, grey = Image.new("RGBA", image.size, "white"), image.mode in ("L", "LA")
         return Image.alpha_composite(white, image.convert("RGBA")).convert("L" if grey else "RGB")
     return image if image.mode in ("RGB", "L", "CMYK") else image.convert("RGB")
-
-
-# Until the predictor and the report have moved.
-decode = upright_rgb = picture_of
-
-
-def resized(image: Image.Image, size: int) -> NDArray[np.uint8]:
-    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
-
-
-def __getattr__(name: str):  # type: ignore[no-untyped-def]
-    if name not in ("content_key", "read_image"):
-        raise AttributeError(name)
-    from importlib import import_module
-
-    return getattr(import_module("pipeline.encoders.sources"), name)

@@ -41,7 +41,7 @@ def find_images(path: Path) -> Listing:
             f"{printable(path)} is not a folder. Give --images the folder of your images, or a "
             "Parquet file that holds them."
         )
-    found = {}
+    found = dict[str, Source]()
     for name, file in paths:
         if name.lower().endswith(TABLES):
             found.update(_cells(name, file, failed))

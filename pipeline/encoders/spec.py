@@ -8,6 +8,7 @@ import msgspec
 
 from pipeline.encoders.resnet.layout import Place, output_shape
 from pipeline.errors import differences
+from pipeline.system.sketches import unlike
 
 Colour = tuple[float, float, float]
 Range = tuple[float, float]
@@ -52,15 +53,6 @@ class Extraction(msgspec.Struct, frozen=True, kw_only=True, tag="extraction", ta
     weights_source: str | None = None
     weights_stamp: str | None = None  # while a checkpoint's files keep it, they are not read again
 
-    preprocessing: str | None = None  # until stores and runs call `migrated`
-
-    def __post_init__(self) -> None:
-        if self.preprocessing:
-            new = migrated(msgspec.to_builtins(self))
-            for key in ("decode", "pixel_rules", "channels", "grid"):
-                msgspec.structs.force_setattr(self, key, new[key])
-            msgspec.structs.force_setattr(self, "preprocessing", None)
-
     @property
     def cut(self) -> Place:
         return self.stage, self.block
@@ -82,7 +74,7 @@ class Import(msgspec.Struct, frozen=True, tag="import", tag_field="source"):
     locations: int  # the most that an image may have
     grid: tuple[int, int] | None  # None for a list of boxes
     storage: Storage
-    detector: str | None = None  # tells apart features of one shape
+    detector: str | None = None  # a sketch of the values, to tell apart features of one shape
 
     @property
     def extra(self) -> int:
@@ -95,6 +87,7 @@ Identity = Extraction | Import
 def describe(identity: Identity) -> dict[str, Any]:
     """What must match, short enough to show."""
     described = dict(msgspec.to_builtins(identity))
+    described.pop("detector", None)  # a sketch, which is never compared by equality
     if isinstance(identity, Extraction):
         del described["managed"], described["weights_source"], described["weights_stamp"]
         described["precision"] = "int8" if identity.precision == "int8" else "floating point"
@@ -115,7 +108,7 @@ def mismatch(trained: Identity, offered: Identity) -> str:
     has, given = describe(trained), describe(offered)
     mend = "Use a store made with the run's settings, or train another --run."
     if isinstance(trained, Extraction) and isinstance(offered, Extraction):
-        if offered.text is None:  # it decides no feature
+        if None in (trained.text, offered.text):  # it decides no feature
             given["text"] = has["text"]
         # How a kind of picture is treated matters only if both sides may have had some.
         if trained.awaits_range or offered.awaits_range:
@@ -127,12 +120,19 @@ def mismatch(trained: Identity, offered: Identity) -> str:
             option = f"--range {has['range']}"
         mend = f"Extract into a new --features path with {option}, or train another --run."
     changed = differences(has, given)
+    if not changed and isinstance(trained, Import) and isinstance(offered, Import):
+        evidence = unlike(trained.detector, offered.detector)
+        changed = f"\n  detector: another one ({evidence})" if evidence else ""
+        mend = (
+            "Use the features of the run's detector, or train another --run. If one detector made "
+            "both, import into a new store with --like and the run's own store."
+        )
     return changed and f"{changed}\n{mend}"
 
 
 def migrated(described: dict[str, Any]) -> dict[str, Any]:
     """Today's form of the identity in a store of format 1, or in a run of format 1 or 2."""
-    if not described.get("preprocessing"):
+    if "preprocessing" not in described:
         return described
     kept = {key: value for key, value in described.items() if key != "preprocessing"}
     side, channels = output_shape(kept["backbone"], kept["stage"], kept["size"])

@@ -97,7 +97,7 @@ def _plan(
         made = plan.made_with(store)
         known = made and made.weights_source == printable(given["weights"])
         backbone = made.backbone if made and known else backbone_of(given["weights"])
-    if backbone in FAMILIES.values():
+    if backbone and backbone in FAMILIES.values():
         _refuse({"stage": given.get("stage"), "preset": preset}, f"{backbone} is no ResNet")
         return plan.plan_pretrained(backbone, given, store, auto)
     request = Request.of(given | {"backbone": backbone if backbone in DEPTHS else None}, preset)

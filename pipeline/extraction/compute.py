@@ -22,7 +22,7 @@ def coded(features: Tensor, storage: str) -> Coded:
 
 def finite_keys(batch: Encoded[Coded]) -> list[str]:
     """The batch's keys, once its features are known to be numbers."""
-    finite = [] if batch.features is None else batch.features.finite()
+    finite: list[bool] = [] if batch.features is None else batch.features.finite().tolist()
     if bad := [job.name for job, ok in zip(batch.jobs, finite, strict=True) if not ok]:
         raise PipelineError(
             f"The features of {examples(bad)} are not finite, so extraction stopped; finished "

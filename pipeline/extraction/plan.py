@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from pipeline.encoders.encoder import auto_precision  # noqa: F401
 from pipeline.encoders.listing import Listing
 from pipeline.encoders.pretrained.checkpoint import load_checkpoint
 from pipeline.encoders.pretrained.families import DEFAULT_SOURCES
@@ -21,7 +20,7 @@ from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError, differences
 from pipeline.extraction.calibration import calibration_for
 from pipeline.extraction.request import Handling, Request
-from pipeline.runs.folder import Run
+from pipeline.runs.folder import TEXT, Run
 from pipeline.runs.weights import attention_weights, backbone_weights
 from pipeline.store.folder import Folder
 from pipeline.store.layout import Layout, holds_features, read_layout
@@ -138,13 +137,18 @@ def plan_like(run: Run, store: Folder) -> Plan:
             f"{run.path} was trained on imported features, so it has no encoder. Make the features "
             "as those were made, and use `pipeline import`."
         )
+    if any(member.manifest.identity != spec for member, _ in run.members):
+        folders = " and ".join(str(member.path) for member, _ in run.members)
+        raise PipelineError(f"{run.path} has several encoders. Give --like each of {folders}.")
     weights = backbone_weights(run)
     if run.manifest.tuning is not None:  # it holds the blocks after the cut too
         weights = through(weights, spec.cut)
     made = made_with(store)
-    text = stored_text(store, made) if made else {}  # it is no part of the features
+    text = run.tensors(TEXT)[0] if run.has(TEXT) else {}  # a run with no prior keeps none
+    if made and not text:
+        text = stored_text(store, made)
     span = spec.range or (made and made.range)
-    spec = structs.replace(spec, text=made and made.text, range=span)
+    spec = structs.replace(spec, text=quick_hash(text) if text else None, range=span)
     return Plan(Layout.new(spec, spec.weights_source), weights, text)
 
 

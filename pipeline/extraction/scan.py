@@ -5,12 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 from pipeline.encoders.images import BadImageError, traits_of
-from pipeline.encoders.listing import Failure, find_images  # noqa: F401
+from pipeline.encoders.listing import Failure
 from pipeline.encoders.sources import EmptyCellError, Reader, Source, content_key
-from pipeline.extraction.naming import Seen, reconcile  # noqa: F401
+from pipeline.extraction.naming import Seen
 from pipeline.store.origins import Entry, stamp_of
 from pipeline.system.console import Progress, say
-from pipeline.system.files import printable  # noqa: F401
 from pipeline.system.threads import map_ahead
 
 HASHED_TOGETHER, MOST_THREADS = 64, 8

@@ -25,7 +25,7 @@ from pipeline.store.reader import stored_text, stored_weights
 from pipeline.store.writer import StoreWriter, writing
 from pipeline.system.console import Progress, human_bytes, say
 from pipeline.system.files import printable
-from pipeline.system.tensors import Tensors, save_tensors, serialize
+from pipeline.system.tensors import DamagedFileError, Tensors, save_tensors, serialize
 
 if TYPE_CHECKING:
     from pipeline.extraction.cluster import Cluster
@@ -62,7 +62,7 @@ def extract_folder(
         for name, check, tensors in ((WEIGHTS, stored_weights, weights), (TEXT, stored_text, text)):
             try:
                 check(store, spec)
-            except PipelineError:
+            except DamagedFileError:
                 if store.local:  # with no copy in memory
                     save_tensors(store.local / name, tensors or {})
                 else:

@@ -14,7 +14,7 @@ from pipeline.encoders.encoder import Encoder, native_precision
 from pipeline.encoders.images import pixels_of
 from pipeline.encoders.resnet import int8, network
 from pipeline.encoders.resnet.weights import load_weights
-from pipeline.encoders.spec import Import, mismatch
+from pipeline.encoders.spec import mismatch
 from pipeline.store.coding import encode
 from tests.support import reference
 from tests.support.project import TINY, ok, picture, refused, relative_error, write_pictures
@@ -36,7 +36,6 @@ def test_rounding_and_sources_need_not_match_but_all_else_must(store):
     assert not mismatch(spec, structs.replace(spec, precision="fp16", weights_source="elsewhere"))
     for change in ({"precision": "int8"}, {"mean": (0, 0, 0)}, {"config": {"a": 1}}, {"extra": 1}):
         assert f"{next(iter(change))}: has" in mismatch(spec, structs.replace(spec, **change))
-    assert "detector" in mismatch(*(Import(8, 4, None, "uint8", name) for name in "ab"))
 
 
 def test_older_pixel_rules_match_unless_a_picture_would_differ(store):

@@ -78,3 +78,14 @@ def test_int8_is_near_and_is_kept(siglip):
     exact, quick = (FeatureStore(path).read(["0.png"]) for path in ("features.zarr", "int8.zarr"))
     assert 0 < relative_error(quick, exact) < 0.1
     assert "precision: has" in refused(*EXTRACT, "--weights", "net", "--precision", "int8")
+
+
+def test_a_run_answers_and_extracts_with_no_checkpoint(siglip):
+    for split in ("train.csv", "val.csv"):
+        Path(split).write_text("image,question,answer\n0.png,which,red\n1.png,which,blue\n")
+    shutil.rmtree("net")
+    ok("train", "--epochs", 1, "--set", "word_vectors=none", "--set", "model=updown")
+    assert ok("ask", "images/3.png", "which")["answers"][0]["answer"] in ("red", "blue")
+    ok(*EXTRACT, "--like", "runs/default", "--features", "new.zarr")
+    assert ok("verify", "--features", "new.zarr")["images"] == 4
+    assert ok("eval", "--features", "new.zarr")["overall"] == ok("eval")["overall"]

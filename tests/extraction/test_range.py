@@ -5,8 +5,8 @@ import pytest
 import tifffile
 from PIL import Image
 
-from pipeline import FeatureStore
-from pipeline.encoders.images import pixels_of
+from pipeline import FeatureStore, load_run
+from pipeline.encoders.images import picture_of, pixels_of
 from pipeline.encoders.spec import mismatch
 from tests.support.project import TINY, invoke, ok, refused, relative_error, write_pictures
 
@@ -58,6 +58,17 @@ def test_a_second_store_is_refused_with_the_range_that_mends_it():
     assert advised[0] == "--range"
     ok(*EXTRACT, "new", "--features", "mended.zarr", *advised)
     assert not mismatch(spec(), spec("mended.zarr"))
+
+
+def test_ask_sees_a_deep_picture_as_its_store_did():
+    write_scans("scans", (30000, 30500, 31000))
+    ok(*EXTRACT, "scans")
+    for split in ("train.csv", "val.csv"):
+        Path(split).write_text("image,question,answer\n30000.tif,which,a\n31000.tif,which,b\n")
+    ok("train", "--epochs", 1, "--set", "word_vectors=none", "--set", "precision=fp32")
+    run, scan = load_run("runs/default"), Path("scans/30500.tif")
+    assert run.ask(scan, "which") == run.ask(picture_of(scan.read_bytes(), spec()), "which")
+    assert run.ask(scan, "which") != run.ask(picture_of(scan.read_bytes()), "which")
 
 
 @pytest.mark.parametrize("text", ["5", "9,1", "0,inf", "a,b", "nan,1"])

@@ -154,11 +154,3 @@ def _max_pool(x: Tensor) -> Tensor:
     x = x[:, :-2:2].maximum(x[:, 1:-1:2]).maximum(x[:, 2::2])
     x = x[:, :, :-2:2].maximum(x[:, :, 1:-1:2]).maximum(x[:, :, 2::2])
     return x.permute(0, 3, 1, 2)
-
-
-def require_support() -> None:
-    """Until the transformers have their own probe."""
-    if not torch.cpu._is_vnni_supported():
-        from pipeline.errors import PipelineError
-
-        raise PipelineError("int8 features need an x86 processor with AVX-512 VNNI.")

@@ -1,0 +1,31 @@
+import zipfile
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from pipeline import FeatureStore
+from pipeline.encoders.resnet.weights import load_weights
+from tests.released.test_released import NETWORK, RELEASED
+from tests.support.project import ok, refused, relative_error
+
+
+def test_an_old_run_gets_new_stores_with_its_own_pixels():
+    with zipfile.ZipFile(RELEASED / "format-2.zip") as archive:
+        archive.extractall()
+    weights = load_weights("resnet18", "random") | FeatureStore("features.zarr").weights()
+    save_file(weights, "w.safetensors")
+    ok("extract", *NETWORK, "--features", "plain.zarr")
+    ok("eval", "--features", "plain.zarr")  # its pictures are the same under both rules
+    deep, score = (*NETWORK, "--images", "deep"), ("eval", "--run", "runs/deep", "--features")
+    ok("extract", *deep, "--features", "new.zarr")
+    assert "--like RUN" in refused(*score, "new.zarr")
+    ok("extract", "--images", "deep", "--like", "runs/deep", "--features", "like.zarr")
+    ok(*score, "like.zarr")
+    old, like = FeatureStore("deep.zarr"), FeatureStore("like.zarr")
+    assert relative_error(like.read(old.images), old.read(old.images)) < 0.01
+    Path("deep/again.png").write_bytes(Path("deep/1.png").read_bytes() + b"\0")
+    assert ok("extract", *deep, "--features", "deep.zarr")["extracted"] == 1
+    assert relative_error(*FeatureStore("deep.zarr").read(["again.png", "1.png"])) < 0.01
+    assert "earlier release" in refused(
+        "extract", *deep, "--features", "deep.zarr", "--range", "0,9"
+    )
