@@ -68,7 +68,7 @@ def answers_of(cell: Any, plural: bool = False) -> list[str]:
     """One answer, a real list or object, or one as JSON, Python or NumPy print it into a cell."""
     if type(cell) is str:
         text = cell.strip()
-        if text[:1] not in "[{" or (cell := _printed(text, plural)) is text:
+        if not text.startswith(("[", "{")) or (cell := _printed(text, plural)) is text:
             return [text] if text else []
     answers: list[str] = []
     for item in cell if isinstance(cell, list) else [cell]:

@@ -1,0 +1,154 @@
+import gzip
+import json
+
+import pytest
+import xlsxwriter
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline.errors import PipelineError
+from pipeline.questions import sources
+from pipeline.questions.discovery import find_data
+from tests.questions.test_tables import HEADER, column, read
+
+A = {"image": "a.png", "question": "Is it red?", "answer": "yes"}
+B = {"image": "b.png", "question": "How many?", "answer": "2"}
+
+
+def without(record, *names):
+    return {name: cell for name, cell in record.items() if name not in names}
+
+
+def turns(record):
+    return [
+        {"role": "system", "content": "Be brief."},
+        {
+            "role": "user",
+            "content": [{"type": "image"}, {"type": "text", "text": record["question"]}],
+        },
+        {"role": "assistant", "content": [{"type": "text", "text": record["answer"]}]},
+    ]
+
+
+def said(table):
+    return [(r["image"], r["question"], *r["answers"]) for r in table.to_pylist()]
+
+
+DOCUMENTS = {
+    "keyed by id": {"7": A, "8": B},
+    "keyed by picture": {r["image"]: without(r, "image") for r in (A, B)},
+    "a list for each picture": {r["image"]: [without(r, "image")] for r in (A, B)},
+    "beside other lists": {"images": [{"id": 1}], "tags": ["x"], "questions": [A, B]},
+    "two levels down": {"version": 1, "set": {"items": [A, B]}},
+    "under split names": {"train": [B], "validation": [A, B]},
+    "nested": [{"image": r["image"], "qa_pairs": [without(r, "image")]} for r in (A, B)],
+    "in an object": [{"id": n, "data": r} for n, r in enumerate((A, B))],
+    "chat": [{"images": [r["image"]], "messages": turns(r)} for r in (A, B)],
+    "by column": {name: [A[name], B[name]] for name in A},
+    "by column and row": {name: {"0": A[name], "1": B[name]} for name in A},
+    "lists under a header": [list(A), list(A.values()), list(B.values())],
+    "lists under a key": {"data": [list(A.values()), list(B.values())]},
+    "NaN elsewhere": [A | {"age": float("nan"), "note": 'NaN "x"'}, B | {"age": float("-inf")}],
+    "two lists": {
+        "questions": [without(r, "answer") | {"question_id": n} for n, r in enumerate((A, B))],
+        "annotations": [{"question_id": 1, "answer": 2}, {"question_id": 0, "answer": "yes"}],
+    },
+}
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("layout", DOCUMENTS)
+def test_the_records_are_found_in_a_document(layout, indent):
+    table = read(json.dumps(DOCUMENTS[layout], indent=indent), "val.json")
+    assert said(table) == [tuple(A.values()), tuple(B.values())]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        *((name, f"{json.dumps(A)}\r\n\n{json.dumps(B)}") for name in ("val.json", "val.txt")),
+        ("val.tsv", "a.png\tIs it red?\tyes\nb.png\tHow many?\t2"),
+        ("val.txt", "Round 2\n\na.png|Is it red?|yes|\nb.png|How many?|2|"),
+        ("val.csv", "1,Is it red?,a.png,yes\n2,How many?,b.png,2"),
+        ("val.txt", "a.png|colour|Is it red?|yes\nb.png|count, total|How many?|2\n"),
+        ("val.csv", f"notes,{HEADER}{'x' * 200_000},a.png,Is it red?,yes\n,b.png,How many?,2"),
+        ("val.csv", "image,text,label\na.png,Is it red?,yes\nb.png,How many?,2"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_the_records_are_found_in_lines(name, content):
+    assert said(read(content, name)) == [tuple(A.values()), tuple(B.values())]
+
+
+def test_a_conversation_has_several_questions_and_may_have_no_picture(capsys):
+    talk = [
+        {"from": who, "value": v}
+        for r in (A, B)
+        for who, v in (("human", r["question"] + "\n<image>"), ("gpt", r["answer"]))
+    ]
+    records = [{"id": 5, "conversations": talk}, {"id": 6, "image": "a.png", "conversations": talk}]
+    table = read(json.dumps(records), "val.json")
+    assert said(table) == [tuple(A.values()), ("a.png", "How many?", "2")]
+    assert column(table, "id") == ["6-1", "6-2"]
+    assert "left out 2 questions that have no picture" in capsys.readouterr().err
+
+
+def test_a_workbooks_sheets_titles_numbers_and_merged_cells():
+    with xlsxwriter.Workbook("questions.xlsx") as book:
+        book.add_worksheet("Notes").write(0, 0, "Made in May")
+        for name in ("Train", "Validation"):
+            sheet = book.add_worksheet(name)
+            for at, row in enumerate([["Title"], [], list(A), ["", "q", 2], ["", "r", 2.5]]):
+                sheet.write_row(at, 0, row)
+            sheet.merge_range(3, 0, 4, 0, 7)
+    data = find_data()
+    assert data.splits == ["train", "val"]
+    assert said(data.read("val").table) == [("7", "q", "2"), ("7", "r", "2.5")]
+
+
+def test_a_workbook_has_a_limit():
+    with xlsxwriter.Workbook("val.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, A)
+        sheet.write("XFD1048576", "stray")
+    with pytest.raises(PipelineError, match="50,000,000 cells"):
+        find_data()
+
+
+@pytest.mark.parametrize("name", ["val.json", "val.jsonl", "val.csv"])
+@pytest.mark.parametrize("depth", [900, 100_000])
+def test_deep_nesting_is_refused(name, depth):
+    nest = "[" * depth + "]" * depth
+    record = f'{{"image": "a", "question": "q", "answers": {nest}}}'
+    contents = {"val.json": f"[{record}]", "val.jsonl": f"{record}\n{record}"}
+    for content in (contents.get(name, f"image,question,answers\na,q,{nest}"), nest):
+        with pytest.raises(PipelineError, match=name):
+            read(content, name)
+
+
+@pytest.mark.parametrize("name", ["val.csv.gz", "val.json.gz"])
+def test_a_gzip_has_a_limit(name, monkeypatch):
+    content = f"{HEADER}a,q,x" if "csv" in name else json.dumps([A])
+    packed = gzip.compress(content.encode() + b" " * 2_000_000)
+    assert len(read(packed, name)) == 1
+    monkeypatch.setattr(sources, "MAX_UNPACKED_BYTES", 1_000_000)
+    with pytest.raises(PipelineError, match="more than 1 MB"):
+        read(packed, name)
+
+
+names = st.sampled_from(
+    ["image", "question", "answer", "answers", "id", "choices", "split", "data", "answer1", "from"]
+)
+values = st.recursive(
+    st.sampled_from([None, "", 1, 2.5, True, "a.png", "Is it?", "human", "[", "['a']", "train"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(values | st.lists(st.dictionaries(names, values, max_size=3).map(A.__or__), max_size=3))
+def test_any_document_gives_a_table_or_a_message(document):
+    try:
+        assert len(read(json.dumps(document), "val.json"))
+    except PipelineError as error:
+        assert "val" in str(error) or "No question files" in str(error)
