@@ -45,8 +45,9 @@ class Outcome(NamedTuple):
 
 
 class Journal:
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection, self._saved = connection, time.monotonic()
+    def __init__(self, connection: sqlite3.Connection, reading: sqlite3.Cursor) -> None:
+        """An unfinished query would keep the file locked, so the long ones use `reading`."""
+        self._connection, self._reading, self._saved = connection, reading, time.monotonic()
 
     def plan(self, rows: Iterable[Question | str]) -> tuple[list[int], int]:
         """Take each row's question, or its error. Return the pictures and the number of questions
@@ -74,7 +75,7 @@ class Journal:
 
     def waiting(self) -> Iterator[Question]:
         """Picture by picture."""
-        for key, picture, text, choices in self._connection.execute("SELECT * FROM waiting"):
+        for key, picture, text, choices in self._reading.execute("SELECT * FROM waiting"):
             yield Question(key, picture, text, json.loads(choices))
 
     def add(self, key: bytes, outcome: Outcome) -> None:
@@ -91,7 +92,7 @@ class Journal:
             "SELECT prediction, confidence, runner_up, coalesce(asked.error, answers.error), "
             "unscored FROM asked LEFT JOIN answers USING (key) ORDER BY asked.rowid"
         )
-        return map(Outcome._make, self._connection.execute(query))
+        return map(Outcome._make, self._reading.execute(query))
 
 
 @contextmanager
@@ -100,11 +101,11 @@ def journal_for(output: Path) -> Iterator[Journal]:
     output.parent.mkdir(parents=True, exist_ok=True)
     path, is_needed = output.with_name(f".{output.name}.progress"), True
     try:
-        with closing(_opened(path)) as connection:
+        with closing(_opened(path)) as connection, closing(connection.cursor()) as reading:
             for leftover in output.parent.glob(f".{glob.escape(output.name)}.*{PARTIAL}"):
                 leftover.unlink()
             try:
-                yield Journal(connection)
+                yield Journal(connection, reading)
                 is_needed = False
             finally:
                 connection.commit()

@@ -58,7 +58,9 @@ def beside(first: Evaluation, other: Evaluation) -> tuple[float, dict[str, float
     """The other's accuracy under the first one's rule, and how far it is ahead."""
     scores = question_scores(first.split, other.answers, first.rule)
     gap = paired_difference(scores, first.scores, first.units)
-    return summarize(first.split, other.answers, first.rule)["overall"], gap._asdict()
+    return summarize(first.split, other.answers, first.rule, scores=scores)[
+        "overall"
+    ], gap._asdict()
 
 
 def compare(evaluations: Sequence[Evaluation]) -> list[dict[str, Any]]:

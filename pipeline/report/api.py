@@ -9,7 +9,7 @@ from pipeline.errors import PipelineError
 from pipeline.report import analysis, baselines, confidence
 from pipeline.report.gallery import gallery
 from pipeline.report.page import is_earlier_report, render
-from pipeline.runs.evaluation import Evaluation, evaluate_on, evaluate_run, open_stores
+from pipeline.runs.evaluation import Evaluation, evaluate_on, evaluate_run, stores_for
 from pipeline.runs.folder import Run
 from pipeline.runs.outputs import check_output, writing
 from pipeline.runs.predictor import TrainedRun
@@ -104,5 +104,5 @@ def _question_only(done: Evaluation, features: Sequence[str]) -> Evaluation | No
     run = question_only(done.run, done.model.device, store)
     with silenced():
         model = TrainedRun.of(run, done.model.device)
-        stores = open_stores(run, [each.path for each in done.stores])
+        stores = stores_for(run, done.stores)
         return evaluate_on(run, model, done.data, done.located, stores, done.is_own)

@@ -95,12 +95,12 @@ def scored(
     per_question: bool = False,
 ) -> dict[str, Any]:
     """The official summary, with the 95% interval and each type's number of questions."""
-    summary, counts = summarize(split, answers, rule, per_question), {}
+    scores, counts = question_scores(split, answers, rule), {}
+    summary = summarize(split, answers, rule, per_question, scores=scores)
     for key, column in (("perAnswerType", "answer_type"), ("perQuestionType", "question_type")):
         names, codes = distinct(split.table[column])
         sizes = dict(zip(names, np.bincount(codes).tolist(), strict=True))
         counts[key] = {name: sizes[name] for name in summary[key]}
-    scores = question_scores(split, answers, rule)
     interval = accuracy_interval(scores, units_of(split) if units is None else units)
     return summary | {"interval": interval, "counts": counts}
 

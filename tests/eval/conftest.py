@@ -10,9 +10,9 @@ from tests.support.checkpoints import MAKERS, make_sentence_encoder
 from tests.support.project import SMALL, TINY, ok, settings
 
 OWN = settings(model="examples.stacked_attention:StackedAttention", word_vectors="none")
-TUNING = ("finetune", "--images", "images", *TINY, "--blocks", "2:2", *SMALL)
+TUNING = ("finetune", "--images", "images", *TINY, "--blocks", "2:2", "--set", "word_vectors=none")
 COMMANDS = {
-    "relation": ("train", *SMALL, "--epochs", 6),
+    "relation": ("train", *SMALL, *settings(learning_rate=0.003, warmup_steps=0), "--epochs", 6),
     "blind": ("train", *SMALL, *settings(image="false"), "--epochs", 1),
     "own": ("train", *OWN, "--set", "model.width=16", "--epochs", 1),
     "tuned": (*TUNING, "--epochs", 1),

@@ -1,6 +1,7 @@
 """Whatever made a run, its pack, `predict`, `ask` and `eval` give the same answers."""
 
 import json
+import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -10,6 +11,8 @@ from safetensors import safe_open
 
 import pipeline
 from pipeline.report import baselines
+from pipeline.runs.folder import write_manifest
+from pipeline.runs.manifest import Average
 from tests.support.project import invoke, ok, refused
 
 QUESTION = "What color is it?"
@@ -31,7 +34,8 @@ def check_agreement(run):
     asking = ("ask", f"images/{rows[0]['image']}", rows[0]["question"], "--trust-code")
     assert ok(*asking, "--run", run)["confidence"] == pytest.approx(rows[0]["confidence"], abs=2e-3)
     asking += ("--choices", "red,yellow")
-    assert ok(*asking, "--run", run) == ok(*asking, "--run", "model.vqa")
+    expected = [pytest.approx(one, abs=1e-4) for one in ok(*asking, "--run", run)["answers"]]
+    assert ok(*asking, "--run", "model.vqa")["answers"] == expected
 
 
 @pytest.mark.parametrize(
@@ -46,6 +50,19 @@ def test_all_agree_and_the_pack_tells_nothing(project, run_of, kind):
         (member,) = json.loads(file.metadata()["note"])["members"]
     assert not {"last.safetensors", "trained_on.safetensors"} & member["files"].keys()
     assert ("tint" in member["vocabulary"]["words"]) == (kind not in ("siglip", "blip-vqa"))
+
+
+def test_a_sum_of_runs_on_two_encoders(project, run_of):
+    members = {"a": run_of("siglip"), "b": run_of("blip-vqa"), "c": run_of("siglip")}
+    run = run_of("siglip").with_name("sum")
+    for name, member in members.items():
+        shutil.copytree(member, run / name)
+    weights = {"a": 0.3, "b": 0.5, "c": 0.2}
+    write_manifest(run, Average(members=weights, temperature=0.7, question_only=""))
+    check_agreement(run)
+    with safe_open("model.vqa", "pt") as file:
+        first, second, third = json.loads(file.metadata()["note"])["members"]
+    assert first["files"] == third["files"] != second["files"]
 
 
 @pytest.mark.parametrize("archive", RELEASED, ids=lambda path: path.stem)

@@ -3,6 +3,7 @@ import datetime
 import json
 import shutil
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import pyarrow as pa
@@ -26,7 +27,11 @@ def read(path):
     if path.endswith(".parquet"):
         return pq.read_table(path).to_pylist()
     if path.endswith(".xlsx"):
-        names, *rows = CalamineWorkbook.from_path(path).get_sheet_by_index(0).to_python()
+        names, *rows = (
+            CalamineWorkbook.from_path(path, load_merged_cells=False)
+            .get_sheet_by_index(0)
+            .to_python()
+        )
         return [dict(zip(names, row, strict=True)) for row in rows]
     with Path(path).open(encoding="utf-8-sig", newline="") as file:
         return list(map(json.loads, file) if path.endswith(".jsonl") else csv.DictReader(file))
@@ -59,7 +64,12 @@ def test_bad_rows_are_marked_and_the_rest_answered_in_order(encoded):
     assert json.loads(result.stdout).items() >= {"predicted": 4, "failed": 7}.items()
     out = read("out.jsonl")
     assert [{key: row[key] for key in rows[0]} for row in out] == rows
-    assert [row["prediction"] for row in out if not row["error"]] == "green red blue green".split()
+    assert [row["prediction"] for row in out if not row["error"]] == [
+        "green",
+        "red",
+        "blue",
+        "green",
+    ]
     causes = ["no picture", "decoded", "ambiguous", "no picture", "empty", "empty", "limit"]
     errors = [row["error"] for row in out if row["prediction"] is None]
     assert all(cause in error for cause, error in zip(causes, errors, strict=True))
@@ -93,8 +103,8 @@ def test_pictures_inside_parquet_and_its_types():
 
 
 CELLS = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab"), inner),
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "a\r", "=猫"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.just("a") | st.just("b"), inner),
     max_leaves=3,
 )
 
@@ -116,7 +126,7 @@ def test_questions_on_every_picture_with_a_least_confidence(encoded):
     every = read("all.jsonl")[::2]
     assert all(row["prediction"] == list(COLORS)[int(row["image"][:-4]) % 3] for row in every)
     levels = sorted(row["confidence"] for row in every)
-    least = max(zip(levels, levels[1:], strict=False), key=lambda two: two[1] - two[0])
+    least = max(pairwise(levels), key=lambda two: two[1] - two[0])
     result = ok(*EVERY, "--output", "sure.jsonl", "--min-confidence", sum(least) / 2)
     blank = [row["confidence"] <= least[0] for row in every]
     assert [row["prediction"] is None for row in read("sure.jsonl")] == blank

@@ -32,6 +32,7 @@ def table_in(page, name):
 
 
 def test_the_report_gives_the_gain_over_a_question_only_model(small):
+    ok("report")  # which trains that model
     add_to_val(f"4.png,{MARKUP},{MARKUP}", "4.png,Name the tint,=Teal", "7.png,Name the tint,=TEAL")
     report, scored = ok("report"), ok("eval")
     assert (report["overall"], report["interval"]) == (scored["overall"], scored["interval"])
@@ -73,7 +74,7 @@ def test_what_was_left_out_or_trained_on_is_said_and_the_hint_works(small):
     rows += ["gone.png,What is it?,red", "1.png,What is it?,", "0.png,What is it?,red"]
     types = ["answer_type", *"aabbbb"]
     Path("my own.csv").write_text("".join(f"{r},{t}\n" for r, t in zip(rows, types, strict=True)))
-    Path("train.csv").unlink()  # so that no question-only model can be trained
+    Path("runs/default/question-only").touch()  # so that none can be trained
     result = invoke("eval", "--data", "my own.csv", "--skip-missing")
     assert re.search(r"  a +[0-9.]+  of 2\n  b +[0-9.]+  of 2\n", result.stdout)
     hint = shlex.split(result.stderr.rpartition("Next: pipeline ")[2])
