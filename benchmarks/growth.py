@@ -54,7 +54,10 @@ def _commands(bench: Bench, count: int) -> Steps:
         ("--run", here / "fit"),
     )
     yield "data", partial(pipeline, "data", *data)
-    yield "fit", partial(pipeline, "fit", *images, *data, *run, "--weights", bench.siglip)
+    yield (
+        "fit",
+        partial(bench.trained, *images, *data, *run, "--weights", bench.siglip, command="fit"),
+    )
     where = ("--data", tables / "val.csv", "--output", here / "answers.csv")
     yield "predict, a quarter of them", partial(pipeline, "predict", *images, *where, *run)
     yield "pack", partial(pipeline, "pack", "--output", here / "model.zip", *run)
@@ -146,7 +149,8 @@ def vqa(bench: Bench) -> None:
             "--data",
             bench.vqa(train, val, images),
         )
-        timed = pipeline("fit", *where, "--weights", standin, "--run", bench.fresh("vqa") / "fit")
+        run = ("--run", bench.fresh("vqa") / "fit")  # its store is made beside it
+        timed = bench.trained(*where, *run, "--weights", standin, command="fit")
         print(
             f"fit {train:,} + {val:,} questions, {images:,} pictures:", _cost([timed]), flush=True
         )
