@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import photos, questions
-from benchmarks.processes import Timed, pipeline, python
+from benchmarks.processes import Timed, apart, pipeline, python
 
 Figures = dict[str, list[float]]  # by name, one for each run
 
@@ -34,10 +34,13 @@ class Bench:
         self.work.mkdir(parents=True, exist_ok=True)
 
     def photos(self, count: int, size: tuple[int, int] | None = None) -> Path:
-        return photos.copies(self.originals, self.work, count, size)
+        return apart(photos.copies, self.originals, self.work, count, size)
+
+    def dots(self, count: int) -> Path:
+        return apart(photos.dots, self.work, count)
 
     def vqa(self, train: int, val: int, images: int) -> Path:
-        return questions.official(self.work, {"train": train, "val": val}, images)
+        return apart(questions.official, self.work, {"train": train, "val": val}, images)
 
     def table(self, images: int, each: float = questions.PER_IMAGE) -> Path:
         return questions.tables(self.work, images, each)

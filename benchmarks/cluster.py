@@ -1,6 +1,5 @@
 """What dask's scheduling costs, measured where the work itself is as small as it can be."""
 
-from benchmarks import photos
 from benchmarks.bench import Bench
 from benchmarks.extraction import TRIVIAL
 from benchmarks.processes import pipeline
@@ -13,7 +12,7 @@ def dask(bench: Bench) -> None:
     from distributed import Client, LocalCluster, get_task_stream
 
     count = bench.images or 200_000
-    folder, store = photos.dots(bench.work, count), bench.fresh("timed.zarr")
+    folder, store = bench.dots(count), bench.fresh("timed.zarr")
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
         LocalCluster(n_workers=WORKERS, threads_per_worker=1, **loopback) as cluster,

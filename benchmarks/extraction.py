@@ -94,7 +94,7 @@ def phone(bench: Bench) -> None:
 def update(bench: Bench) -> None:
     """One new photo in a store of 100,000, whose features are small stand-ins."""
     count = bench.images or 100_000
-    folder, whole = photos.dots(bench.work, count), bench.work / f"dots-{count}.zarr"
+    folder, whole = bench.dots(count), bench.work / f"dots-{count}.zarr"
     new, command = folder / "new.jpg", ("extract", "--images", folder, *TRIVIAL, "--features")
     new.unlink(missing_ok=True)
     pipeline(*command, whole)

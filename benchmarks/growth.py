@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import photos
 from benchmarks.bench import Bench, span
 from benchmarks.processes import Timed, pipeline, python
 from benchmarks.questions import PER_IMAGE, VQA_TRAIN, VQA_VAL
@@ -145,7 +144,7 @@ def vqa(bench: Bench) -> None:
         images = bench.images * train // whole if bench.images else int((train + val) / PER_IMAGE)
         where = (
             "--images",
-            photos.dots(bench.work, images),
+            bench.dots(images),
             "--data",
             bench.vqa(train, val, images),
         )

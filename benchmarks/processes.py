@@ -6,6 +6,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -17,6 +20,12 @@ class Timed(NamedTuple):
     @property
     def result(self) -> Any:
         return json.loads(self.output)
+
+
+def apart(make: Callable[..., Path], *arguments: object) -> Path:
+    """Make a job in another process: a command's peak memory is never below its parent's."""
+    with ProcessPoolExecutor(1) as pool:
+        return pool.submit(make, *arguments).result()
 
 
 def peak_bytes(usage: Any) -> int:
