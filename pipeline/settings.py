@@ -20,7 +20,7 @@ from msgspec import Meta, Struct
 
 from pipeline.errors import PipelineError, unknown
 from pipeline.presets import preset
-from pipeline.questions.dataset import split_name
+from pipeline.questions.splits import split_name
 from pipeline.questions.sources import decode_text, read_bytes
 
 MODELS = ("relation", "updown", "light")
@@ -95,7 +95,7 @@ DEFAULTS = {name: described.default for name, (_, described) in FIELDS.items()}
 DERIVED = (
     *("model", "prior", "dropout", "word_dropout", "feature_noise", "learning_rate", "inner_rate"),
     *("warmup_steps", "average_steps", "batch_size", "group_size", "epochs", "patience"),
-    "precision",
+    *("precision", "classifier_width"),
 )
 # These say when to stop and to save, not what is computed, so a run may change them.
 FREE = ("epochs", "patience", "checkpoint_seconds")

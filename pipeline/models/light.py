@@ -19,10 +19,14 @@ from pipeline.models.top_down import GatedTanh, pool
 from pipeline.settings import ModelSettings
 
 HIDDEN, LOCATION_UNITS, GLIMPSES = 512, 128, 4
-LARGEST_SIDE = 14  # of the grid; a larger one is pooled
+LARGEST_SIDE = 7  # of the grid; a larger one is pooled
 GAIN = 0.3  # small inputs make Adam learn what pictures share before it learns to recognise each
 ANSWER_GAIN = 0.3
-SHARPNESS = 4.0
+SHARPNESS = 1.0
+GLIMPSE_GAIN = 0.1
+NOISE = 1.0
+WHOLE = 1.0
+DIRECT = 0
 SAMPLED_QUESTIONS = 4
 CACHED_VALUES = 1 << 19
 
@@ -77,8 +81,8 @@ class Glimpses(nn.Module):
         x = self.project(v)
         if self.code is not None:
             x = x + self.place(self.code)
-        x = x + self.mix(functional.gelu(x))
-        spread = noise * x.detach().float().std() if noise else None
+        x = functional.layer_norm(x + self.mix(functional.gelu(x)), x.shape[2:])
+        spread = NOISE * noise or None
 
         def scores(queries: Tensor) -> Tensor:  # (B, G, d) to (B, G, K)
             padded = images.pad(queries)
@@ -99,7 +103,7 @@ class Glimpses(nn.Module):
         beta = s.softmax(-1)
         counts = scores(counted).sigmoid().sum(-1) * (8 / K) - 4
         seen = torch.cat([found, pool(images.pad(beta), x, images, spread).flatten(1), counts], 1)
-        return self.output(seen), (alpha + beta).mean(1) / 2
+        return self.output(GLIMPSE_GAIN * seen), (alpha + beta).mean(1) / 2
 
     def _beside(self, alpha: Tensor, q: Tensor) -> Tensor:
         """Scores by the offset from where `alpha` looked: Σ cos(ω·(there - here) + φ)."""
@@ -175,8 +179,10 @@ class LightModel(Model):
             if self.glimpses is not None:
                 v = self._maps(batch, lambda part: self.locations(part).mul_(GAIN))
                 glimpsed, attention = self.glimpses(v, q, batch, noise)
-                seen, attention = seen + glimpsed, self._unpooled(attention)
+                seen, attention = WHOLE * seen + (0 if DIRECT else glimpsed), self._unpooled(attention)
             fused = q * (1 + seen.tanh())
+            if DIRECT and self.glimpses is not None:
+                fused = fused + glimpsed
         hidden = self.dropout(self.hidden(self.dropout(fused)).relu())
         logits = classify(hidden, self.output, self.shared, batch.new_answers)
         if self.trust is not None and batch.priors is not None:

@@ -20,8 +20,6 @@ from pipeline.questions.splits import SPELLINGS, UNSPLIT, split_name
 from pipeline.questions.table import Split, distinct, make_table
 from pipeline.system.console import say
 
-__all__ = ["UNSPLIT", "DataSet", "Source", "split_name", "submission_note"]
-
 SHARD = re.compile(
     r"[-_.]\d+[-_]of[-_](\d+)(?:-[0-9a-f]+)?$|[-_.](?:part|shard)[-_]?\d+$|-0\d{3,}$"
 )

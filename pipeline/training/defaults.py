@@ -55,6 +55,7 @@ def _by_size(asked: Asked, facts: Facts, model: str) -> dict[str, Any]:
     steps = math.ceil(questions / batch)
     rate = 7e-4 + small * (2e-3 - 7e-4)  # from the relation paper's, to what small data prefers
     return {
+        "classifier_width": 512 if light else 1024,
         "batch_size": batch,
         "group_size": min(8, max(1, batch // 8)),
         "learning_rate": round(rate * min(1, batch / (128 if light else 64)) ** 0.5, 5),

@@ -28,8 +28,8 @@ def read(path):
         return pq.read_table(path).to_pylist()
     if path.endswith(".xlsx"):
         names, *rows = (
-            CalamineWorkbook.from_path(path, load_merged_cells=False)
-            .get_sheet_by_index(0)
+            CalamineWorkbook.from_path(path)
+            .get_sheet_by_name("predictions", load_merged_cells=False)
             .to_python()
         )
         return [dict(zip(names, row, strict=True)) for row in rows]
