@@ -20,8 +20,8 @@ from msgspec import Meta, Struct
 
 from pipeline.errors import PipelineError, unknown
 from pipeline.presets import preset
-from pipeline.questions.splits import split_name
 from pipeline.questions.sources import decode_text, read_bytes
+from pipeline.questions.splits import split_name
 
 MODELS = ("relation", "updown", "light")
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -4,6 +4,7 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import checkpoints
 from tests.support.project import SHARED, TINY, ok, write_project
 
 settings.register_profile(
@@ -73,3 +74,13 @@ def trained(trained_once, tmp_path):
     """As `project`, with runs/default trained for six epochs."""
     shutil.copytree(trained_once, tmp_path, dirs_exist_ok=True)
     return tmp_path
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Folders of tiny random checkpoints, by family."""
+    folder = tmp_path_factory.mktemp("checkpoints")
+    made = {name: folder / name for name in ("siglip", "blip", "dinov2", "sentence_encoder")}
+    for name, path in made.items():
+        getattr(checkpoints, f"make_{name}")(path)
+    return made

@@ -47,7 +47,8 @@ class Ablation:
 
     def run(self, variants: Sequence[Variant]) -> list[Row]:
         self._check(variants)
-        rows, reference = [], None
+        rows = []
+        reference: tuple[Evaluation, np.ndarray] | None = None
         for variant in variants:
             accuracies, scores = [], []
             for path, asked in self._runs(variant):

@@ -83,7 +83,7 @@ def _delimited(file: BinaryIO, content: Content, delimiter: str) -> None:
             writer.writerow(cells)
         body.seek(0)
         file.write(b"" if is_ascii else codecs.BOM_UTF8)
-        shutil.copyfileobj(body.buffer, file)
+        shutil.copyfileobj(body.buffer, file)  # type: ignore[type-var,misc]
 
 
 def _is_number(cell: Any) -> bool:

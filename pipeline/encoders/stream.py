@@ -11,7 +11,7 @@ from torch import Tensor
 from pipeline.encoders.decoding import Decoded, Job, decode_ahead, decode_batch, loaded
 from pipeline.encoders.encoder import Encoder
 from pipeline.encoders.sources import Reader
-from pipeline.system.threads import map_ahead
+from pipeline.system.prefetch import on_each_core, using_threads
 
 # Images of 224 px in one batch. A CPU is fastest while a batch's maps stay in its cache.
 CPU_BATCH, GPU_BATCH, LARGEST_BATCH = 4, 64, 64
@@ -31,22 +31,14 @@ def encode_all(
     """A batch at a time, in order. `finish` is given its (I, K, C) on the thread that made them."""
     cores, batches = torch.get_num_threads(), in_batches(jobs, encoder, Reader())
     decode = partial(decode_batch, spec=encoder.spec)
-    try:
-        if encoder.device.type == "cpu":
-            # A batch to each core: decoding overlaps the network, and no core waits for another
-            # at the end of each layer. A few pictures share the cores out instead.
-            count = -(-len(jobs) // _batch_size(encoder))
-            each = partial(encode_batch, encoder=encoder, finish=finish)
-            threads = max(1, cores // max(1, count))
-            yield from map_ahead(
-                lambda b: each(decode(b), threads=threads), batches, cores, 2 * cores
-            )
-            return
-        # The cores only decode. cuDNN would plan every layer again for each thread that called it.
-        with closing(decode_ahead(decode, batches, len(jobs), cores)) as decoded:
-            yield from (encode_batch(batch, encoder, finish) for batch in decoded)
-    finally:
-        torch.set_num_threads(cores)
+    each = partial(encode_batch, encoder=encoder, finish=finish)
+    if encoder.device.type == "cpu":  # decoding then overlaps the network
+        count = -(-len(jobs) // _batch_size(encoder))
+        yield from on_each_core(lambda batch: each(decode(batch)), batches, count, encoder.device)
+        return
+    # The cores only decode. cuDNN would plan every layer again for each thread that called it.
+    with using_threads(1), closing(decode_ahead(decode, batches, len(jobs), cores)) as decoded:
+        yield from map(each, decoded)
 
 
 def in_batches(jobs: Sequence[Job], encoder: Encoder, reader: Reader) -> Iterator[list[Job]]:
@@ -56,11 +48,10 @@ def in_batches(jobs: Sequence[Job], encoder: Encoder, reader: Reader) -> Iterato
 
 
 def encode_batch(
-    batch: Decoded, encoder: Encoder, finish: Callable[[Tensor], Features], threads: int = 1
+    batch: Decoded, encoder: Encoder, finish: Callable[[Tensor], Features]
 ) -> Encoded[Features]:
     if batch.pixels is None:
         return Encoded([], None, batch.reasons)
-    torch.set_num_threads(threads)
     return Encoded(batch.jobs, finish(encoder(batch.pixels)), batch.reasons)
 
 

@@ -175,6 +175,7 @@ def _shard(
     # Kept between tasks, which come in order, so that a table is not read again from its start.
     reader = vars(_of_thread).setdefault("reader", Reader())
     rows, reasons, finish = [], dict[str, str](), partial(coded, storage=encoder.spec.storage)
+    torch.set_num_threads(1)  # each of the worker's threads has a shard of its own
     for some in in_batches(jobs, encoder, reader):
         batch = encode_batch(decode_batch(some, encoder.spec), encoder, finish)
         rows += [] if batch.features is None else list(rows_of(finite_keys(batch), batch.features))

@@ -139,6 +139,6 @@ def _cross_validate(whole: Fitting, count: int) -> dict[str, Any]:
         fitting.run()
         pairs.append([Scores.of(done) for done in _evaluations(fitting, fitting.splits.read(FOLD))])
     ours, alone = (pooled(part) for part in zip(*pairs, strict=True))
-    each = [np.concatenate([pair[n].scores for pair in pairs]) for n in (0, 1)]
-    gain = paired_difference(*each, pooled_units([pair[0] for pair in pairs]))
+    seeing, unseeing = (np.concatenate([pair[n].scores for pair in pairs]) for n in (0, 1))
+    gain = paired_difference(seeing, unseeing, pooled_units([pair[0] for pair in pairs]))
     return ours | {"split": "folds", "question_only": alone["overall"], "gain": gain._asdict()}

@@ -1,6 +1,7 @@
 """Training `fit`'s candidates, and making one run of the best of them."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,12 +10,13 @@ import torch
 from torch import Tensor
 
 from pipeline.errors import PipelineError
+from pipeline.fitting.aside import aside
 from pipeline.fitting.blending import blend
 from pipeline.questions.dataset import DataSet
 from pipeline.runs import calibration
 from pipeline.runs.answering import predict
 from pipeline.runs.evaluation import voices_on
-from pipeline.runs.folder import CANDIDATES, Run, write_manifest
+from pipeline.runs.folder import CANDIDATES, Run, is_run, write_manifest
 from pipeline.runs.manifest import Average
 from pipeline.runs.predictor import TrainedRun
 from pipeline.runs.splits import Located, Splits
@@ -22,20 +24,22 @@ from pipeline.settings import Asked
 from pipeline.store.reader import FeatureStore
 from pipeline.system.console import say, silenced
 from pipeline.training.baseline import QUESTION_ONLY, blind
+from pipeline.training.defaults import threads_for
 from pipeline.training.distributed import Ranks
 from pipeline.training.messages import describe_splits
-from pipeline.training.train import check_job, job_on, train_job
+from pipeline.training.start import Job
+from pipeline.training.train import check_job, job_on, opened, train_job
 
-KINDS = {"summary": {"glimpses": False}, "glimpses": {"glimpses": True}}
+KINDS = {"glimpses": {"glimpses": True}, "summary": {"glimpses": False}}  # the slower one first
 SEEDS = 100  # of candidates, for each seed of `fit`
-# Further seeds of the better kind, while the training questions are fewer than this.
-REPEATS, FEW = 2, 30_000
+# Each kind is trained twice on fewer questions than FEW. On fewer than TINY, another process
+# would take longer to start than to train.
+FEW, TINY = 30_000, 1_000
 
 
 class Candidate(NamedTuple):
     name: str
     accuracy: float
-    loss: float
     logits: Tensor  # on a sample of val, calibrated
     temperature: float
 
@@ -70,58 +74,79 @@ class Fitting:
 
     def run(self) -> list[dict[str, Any]]:
         """Write the run. Return each candidate's score and share."""
-        first = next(iter(self.stores))
-        self._train(QUESTION_ONLY, first, blind(self.asked | Asked({"model": "light"})), 0)
-        candidates = [each for family in self.stores for each in self._candidates(family)]
+        first, light = next(iter(self.stores)), Asked({"model": "light"})
+        baseline = self._job(QUESTION_ONLY, first, blind(self.asked | light), 0)
+        check_job(baseline, self.ranks.device)
+        describe_splits(baseline.splits)
+        alone, candidates = self._train(baseline), list[Candidate]()
+        for family in self.stores:
+            jobs = [
+                self._job(
+                    f"{family}-{kind}-{n + 1}",
+                    family,
+                    light | Asked(own) | self.asked.loosened(),
+                    n,
+                )
+                for kind, own in KINDS.items()
+                for n in range(1 + (len(self.splits.training.split) < FEW))
+            ]
+            candidates += self._train_all(jobs)
+        shares = self._keep(candidates, alone)
+        return [
+            {"run": str(self.path / CANDIDATES / c.name), "overall": c.accuracy, "share": share}
+            for share, c in zip(shares, candidates, strict=True)
+        ]
+
+    def _keep(self, candidates: list[Candidate], alone: Candidate) -> list[float]:
         assert self._credit is not None
-        logits = torch.stack([candidate.logits for candidate in candidates])
-        shares = blend(logits, self._credit)
-        total, binary = (
-            torch.tensordot(torch.tensor(shares), logits, 1),
-            self.asked.recipe.loss == "binary",
+        everyone = [*candidates, alone]
+        logits = torch.stack([candidate.logits for candidate in everyone])
+        shares, overlap = blend(
+            logits[:-1], self._credit, alone.logits if len(self.stores) > 1 else None
         )
-        kept = sorted(zip(shares, candidates, strict=True), key=lambda pair: -pair[0])
+        weights = [*(share * (1 + overlap) for share in shares), -overlap]
+        total = torch.tensordot(torch.tensor(weights), logits, 1)
+        kept = sorted(zip(weights, everyone, strict=True), key=lambda pair: -pair[0])
+        binary = self.asked.recipe.loss == "binary"
         average = Average(
-            members={f"{CANDIDATES}/{c.name}": round(s / c.temperature, 4) for s, c in kept if s},
+            members={f"{CANDIDATES}/{c.name}": round(w / c.temperature, 4) for w, c in kept if w},
             temperature=calibration.temperature_for(total, self._credit, binary),
             question_only=f"{CANDIDATES}/{QUESTION_ONLY}",
         )
         write_manifest(self.path, average)
-        return [
-            {
-                "run": str(self.path / CANDIDATES / c.name),
-                "overall": c.accuracy,
-                "share": round(s, 3),
-            }
-            for s, c in zip(shares, candidates, strict=True)
-        ]
+        return [round(share, 3) for share in shares]
 
-    def _candidates(self, family: str) -> list[Candidate]:
-        def train(kind: str, number: int) -> Candidate:
-            asked = Asked({"model": "light"} | KINDS[kind]) | self.asked.loosened()
-            return self._train(f"{family}-{kind}-{number + 1}", family, asked, number)
-
-        firsts = {kind: train(kind, 0) for kind in KINDS}
-        better = min(firsts, key=lambda kind: firsts[kind].loss)
-        repeats = REPEATS if len(self.splits.training.split) < FEW else 0
-        return [*firsts.values(), *(train(better, number + 1) for number in range(repeats))]
-
-    def _train(self, name: str, family: str, asked: Asked, number: int) -> Candidate:
+    def _job(self, name: str, family: str, asked: Asked, number: int) -> Job:
         asked |= Asked({"seed": (self.asked.recipe.seed * SEEDS + number) % 2**63})
-        path, store, device = self.path / CANDIDATES / name, self.stores[family], self.ranks.device
+        path, store = self.path / CANDIDATES / name, self.stores[family]
         job = job_on(path, asked, self.data, store, self.skip_missing, self.fold)
-        is_first = not self._splits
-        job = job._replace(splits=self._splits.setdefault(family, job.splits))
-        if is_first:
-            check_job(job, device)
-            describe_splits(job.splits)
-        held = self.held
-        say(f"Training {name}.")
+        return job._replace(splits=self._splits.setdefault(family, job.splits))
+
+    def _train_all(self, jobs: list[Job]) -> list[Candidate]:
+        """One model cannot keep several cores busy, so others train beside it."""
+        device, done = self.ranks.device, dict[Path, Candidate]()
+        waiting = [job for job in jobs if not (is_run(job.path) and Run(job.path).is_finished())]
+        count = torch.get_num_threads() // threads_for(*check_job(jobs[0], device), device)
+        count = min(count, len(waiting))
+        if count > 1 and len(self.splits.training.split) >= TINY:
+            with silenced(keep_progress=True), opened(waiting[0], self.ranks):
+                pass  # that has cached the priors, which each process would otherwise compute
+            with ExitStack() as stack:
+                others = [stack.enter_context(aside(waiting[n::count])) for n in range(1, count)]
+                done = {job.path: self._train(job) for job in waiting[::count]}
+                say("Waiting for the candidates on the other cores.")
+                for wait in others:
+                    wait()
+        return [done.get(job.path) or self._train(job) for job in jobs]
+
+    def _train(self, job: Job) -> Candidate:
+        path, store, device, held = job.path, job.splits.store, self.ranks.device, self.held
         with silenced(keep_progress=True):
             result = train_job(job, self.ranks)
         best = result["epochs"][result["best_epoch"] - 1]
         say(
-            f"  val accuracy {best['val_accuracy']:.2f}, at epoch {best['epoch']} of {len(result['epochs'])}"
+            f"Trained {path.name}: val accuracy {best['val_accuracy']:.2f}, "
+            f"at epoch {best['epoch']} of {len(result['epochs'])}."
         )
         model, sample = TrainedRun.of(Run(path), device), calibration.sample_rows(len(held.split))
         some = held.take(sample)
@@ -130,5 +155,6 @@ class Fitting:
         assert logits is not None
         if self._credit is None:
             self._credit = calibration.credit(some.table, voices[0].examples, rows)
-        scores = (best["val_accuracy"], best["val_loss"] or 0.0)
-        return Candidate(name, *scores, logits / model.temperature, model.temperature)
+        return Candidate(
+            path.name, best["val_accuracy"], logits / model.temperature, model.temperature
+        )

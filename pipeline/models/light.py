@@ -12,21 +12,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pipeline.models.classifier import AnswerVectors, classify
+from pipeline.models.glimpses import Glimpses
 from pipeline.models.interface import Batch, Model, Output, Shape, Start
-from pipeline.models.locations import position_code
 from pipeline.models.priors import Trust
-from pipeline.models.top_down import GatedTanh, pool
+from pipeline.models.top_down import GatedTanh
 from pipeline.settings import ModelSettings
 
-HIDDEN, LOCATION_UNITS, GLIMPSES = 512, 128, 4
+HIDDEN = 512
 LARGEST_SIDE = 7  # of the grid; a larger one is pooled
 GAIN = 0.3  # small inputs make Adam learn what pictures share before it learns to recognise each
 ANSWER_GAIN = 0.3
-SHARPNESS = 1.0
-GLIMPSE_GAIN = 0.1
-NOISE = 1.0
-WHOLE = 1.0
-DIRECT = 0
 SAMPLED_QUESTIONS = 4
 CACHED_VALUES = 1 << 19
 
@@ -51,73 +46,6 @@ class Standard(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.addcmul(self.shift, x.float(), self.scale).clamp_(-8, 8)
-
-
-class Glimpses(nn.Module):
-    """Attention in two hops. The second can look beside what the first found, as "left of" needs.
-
-    Unnormalised gates add up what matches the question, which is a count.
-    """
-
-    code: Tensor | None
-    offsets: Tensor | None
-
-    def __init__(self, channels: int, grid: tuple[int, int] | None) -> None:
-        super().__init__()
-        d = LOCATION_UNITS
-        self.project, self.mix = nn.Linear(channels, d), nn.Linear(d, d)
-        self.queries = nn.Linear(HIDDEN, 3 * GLIMPSES * d)
-        self.follow = nn.Linear(GLIMPSES * d, GLIMPSES * d, bias=False)
-        self.output = nn.Linear(2 * GLIMPSES * d + GLIMPSES, HIDDEN)
-        self.register_buffer("code", grid and position_code(*grid), persistent=False)
-        self.register_buffer("offsets", grid and _offset_waves(*grid), persistent=False)
-        if self.code is not None and self.offsets is not None:
-            self.place = nn.Linear(self.code.shape[1], d, bias=False)
-            self.direction = nn.Linear(HIDDEN, GLIMPSES * self.offsets.shape[1])
-
-    def forward(self, v: Tensor, q: Tensor, batch: Batch, noise: float) -> tuple[Tensor, Tensor]:
-        """From (I, K, C) and (B, HIDDEN), return (B, HIDDEN) and the attention (B, K)."""
-        images, K = batch.images, v.shape[1]
-        x = self.project(v)
-        if self.code is not None:
-            x = x + self.place(self.code)
-        x = functional.layer_norm(x + self.mix(functional.gelu(x)), x.shape[2:])
-        spread = NOISE * noise or None
-
-        def scores(queries: Tensor) -> Tensor:  # (B, G, d) to (B, G, K)
-            padded = images.pad(queries)
-            s = images.unpad((padded.flatten(1, 2) @ x.mT).unflatten(1, padded.shape[1:3])).float()
-            s = s * (SHARPNESS / math.sqrt(LOCATION_UNITS))
-            return (
-                s
-                if batch.mask is None
-                else s.masked_fill(~images.spread(batch.mask)[:, None], -1e4)
-            )
-
-        first, second, counted = self.queries(q).unflatten(1, (3, GLIMPSES, -1)).unbind(1)
-        alpha = scores(first).softmax(-1)
-        found = pool(images.pad(alpha), x, images, spread).flatten(1)
-        s = scores(second + self.follow(found).view_as(second))
-        if self.offsets is not None:
-            s = s + self._beside(alpha, q)
-        beta = s.softmax(-1)
-        counts = scores(counted).sigmoid().sum(-1) * (8 / K) - 4
-        seen = torch.cat([found, pool(images.pad(beta), x, images, spread).flatten(1), counts], 1)
-        return self.output(GLIMPSE_GAIN * seen), (alpha + beta).mean(1) / 2
-
-    def _beside(self, alpha: Tensor, q: Tensor) -> Tensor:
-        """Scores by the offset from where `alpha` looked: Σ cos(ω·(there - here) + φ)."""
-        assert self.offsets is not None
-        here_cos, here_sin = (alpha @ self.offsets).chunk(2, -1)
-        a, b = self.direction(q).unflatten(1, (GLIMPSES, -1)).chunk(2, -1)
-        turned = torch.cat([a * here_cos - b * here_sin, a * here_sin + b * here_cos], -1)
-        return turned @ self.offsets.T
-
-
-def _offset_waves(rows: int, columns: int) -> Tensor:
-    """(K, 2·waves): the cosines, then the sines, of a few waves along each axis."""
-    sines, cosines = position_code(rows, columns).unflatten(1, (2, 2, -1)).unbind(2)
-    return torch.cat([cosines.flatten(1), sines.flatten(1)], 1)
 
 
 class LightModel(Model):
@@ -147,7 +75,7 @@ class LightModel(Model):
             self.summary, self.whole = Standard(units), nn.Linear(units, HIDDEN)
         if settings.image and settings.glimpses:
             self.locations = Standard(shape.channels)
-            self.glimpses = Glimpses(shape.channels, self.grid)
+            self.glimpses = Glimpses(shape.channels, self.grid, shape.sentence_units, HIDDEN)
         self.trust = Trust(HIDDEN, shape) if shape.priors else None
 
     def prepare(self, start: Start) -> None:
@@ -171,18 +99,17 @@ class LightModel(Model):
         return [*self.question.parameters(), *self.hidden.parameters()]
 
     def forward(self, batch: Batch) -> Output:
-        fused = q = self.question(self._question(batch))
+        asked = self._question(batch)
+        fused = q = self.question(asked)
         noise, attention = self.settings.feature_noise * self.training, None
         if self.settings.image:
             whole = self.summary(self._summary(batch))
             seen = self.whole(GAIN * (whole + noise * torch.randn_like(whole) if noise else whole))
-            if self.glimpses is not None:
-                v = self._maps(batch, lambda part: self.locations(part).mul_(GAIN))
-                glimpsed, attention = self.glimpses(v, q, batch, noise)
-                seen, attention = WHOLE * seen + (0 if DIRECT else glimpsed), self._unpooled(attention)
             fused = q * (1 + seen.tanh())
-            if DIRECT and self.glimpses is not None:
-                fused = fused + glimpsed
+        if self.glimpses is not None:
+            v = self._maps(batch, lambda part: self.locations(part).mul_(GAIN))
+            glimpsed, attention = self.glimpses(v, asked, batch, noise)
+            fused, attention = fused + glimpsed, self._unpooled(attention)
         hidden = self.dropout(self.hidden(self.dropout(fused)).relu())
         logits = classify(hidden, self.output, self.shared, batch.new_answers)
         if self.trust is not None and batch.priors is not None:

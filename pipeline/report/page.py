@@ -130,9 +130,9 @@ def _charts(tables: dict[str, Table], evaluations: Sequence[Evaluation]) -> dict
         }
         for key in ("loss", "val_accuracy")
     }
-    measured = {"measured": [row[2:] for row in tables["calibration"].rows]}
-    covered = {"": [row[2:] for row in tables["coverage"].rows]}
-    ideal = {"ideal": [(0, 0), (100, 100)]}
+    measured = {"measured": [(row[2], row[3]) for row in tables["calibration"].rows]}
+    covered = {"": [(row[2], row[3]) for row in tables["coverage"].rows]}
+    ideal = {"ideal": [(0.0, 0.0), (100.0, 100.0)]}
     return {
         "loss": chart(curves["loss"], "Epoch", "Training loss"),
         "val": chart(curves["val_accuracy"], "Epoch", "Validation accuracy"),

@@ -1,6 +1,7 @@
 """What a store's own encoder says about each answer. It never trains, so it is cached."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Protocol
@@ -19,12 +20,13 @@ from pipeline.runs.cache import Cache, key_of
 from pipeline.runs.manifest import checksum
 from pipeline.runs.sources import Source
 from pipeline.system.console import Progress
+from pipeline.system.prefetch import on_each_core
 from pipeline.system.tensors import Tensors, quick_hash
 
 PROMPT = "a photo of {}."
 BEST_PLACES = 4  # of 49, whose likeness to an answer is averaged
 PICTURES_TOGETHER, TEXTS_TOGETHER, QUESTIONS_TOGETHER, SAMPLE = 8, 32, 64, 1024
-LEAST_LOG_CHANCE = -20.0
+LEAST_LOG_CHANCE, MEANING_SPREAD = -20.0, 0.08
 REMEMBERED_CHOICES = 20_000
 
 # From questions' rows and any new answers to the summary (B, S) and the priors (B, P, A + X).
@@ -148,57 +150,65 @@ class LikenessPrior(Prior):
 
 
 class AnswerPrior(Prior):
-    """BLIP's: the log-probability that its own answer starts as each of ours does."""
+    """BLIP's: whether its own answer starts as each of ours does, and whether it means the like."""
 
-    trust = (0.7,)
+    trust = (0.5, 0.3)
 
     @cached_property
     def _network(self) -> Blip:
         return Blip(self.spec.config, self._weights(), self.device)
 
     def fit(self, answers: Sequence[str], training: Pairs, folders: Sequence[Path]) -> int:
-        self.state["rows"], self.state["biases"] = self._first_tokens(answers)
+        self.state |= self._described(answers)
         return 2 * self._network.units
 
     def lookup(self, pairs: Pairs, folders: Sequence[Path]) -> Lookup:
-        cache, units = self._cache(folders), self.state["rows"].shape[1]
+        cache, (trained, units) = self._cache(folders), self.state["rows"].shape
         asked = zip(pairs.image_of.tolist(), pairs.text_of.tolist(), strict=True)
         keys = np.array([key_of(pairs.keys[image], pairs.texts[text]) for image, text in asked])
         self._fill(cache, pairs, keys)
 
         def look(rows: NDArray, new: Sequence[str]) -> tuple[Tensor, Tensor]:
-            found, layer = (
-                cache.get(keys[rows].tolist()),
-                (self.state["rows"], self.state["biases"]),
-            )
+            found, answers = cache.get(keys[rows].tolist()), self.state
             if new:
-                added = self._first_tokens(new)
-                layer = torch.cat([layer[0], added[0]]), torch.cat([layer[1], added[1]])
-            chances = torch.addmm(layer[1], found[:, units:-1], layer[0].T) - found[:, -1:]
-            chances.clamp_min_(LEAST_LOG_CHANCE)
-            chances -= chances[:, : len(self.state["rows"])].mean(1, keepdim=True)
-            return found[:, :-1], chances[:, None]
+                answers = {k: torch.cat([answers[k], v]) for k, v in self._described(new).items()}
+            _, answer, meaning, normalizer = found.split(units, 1)
+            chances = torch.addmm(answers["biases"], answer, answers["rows"].T) - normalizer
+            likeness = meaning @ answers["meanings"].T / MEANING_SPREAD
+            priors = torch.stack([chances.clamp_min_(LEAST_LOG_CHANCE), likeness], 1)
+            return found[:, : 2 * units], priors - priors[..., :trained].mean(2, keepdim=True)
 
         return look
 
-    def _first_tokens(self, answers: Sequence[str]) -> tuple[Tensor, Tensor]:
-        rows, biases = self._network.first_tokens([_spoken(answer) for answer in answers])
-        return rows.cpu(), biases.float().cpu()
+    def _described(self, answers: Sequence[str]) -> Tensors:
+        spoken = [_spoken(answer) for answer in answers]
+        rows, biases = self._network.first_tokens(spoken)
+        parts = {"rows": rows, "biases": biases, "meanings": self._network.meanings(spoken)}
+        return {name: part.float().cpu() for name, part in parts.items()}
 
     def _fill(self, cache: Cache, pairs: Pairs, keys: NDArray) -> None:
         firsts = np.unique(keys, return_index=True)[1]
         by_image: dict[int, list[int]] = {}
         for row in firsts[cache.missing(keys[firsts].tolist())].tolist():
             by_image.setdefault(int(pairs.image_of[row]), []).append(row)
-        with Progress("Asking BLIP", sum(map(len, by_image.values())), "questions") as progress:
-            for image, rows in sorted(by_image.items()):
-                features = pairs.source.read_coded([pairs.keys[image]])[0].decode()[0]
-                for some in _chunks(rows, QUESTIONS_TOGETHER):
-                    texts = [_spoken(pairs.texts[pairs.text_of[row]]) for row in some]
-                    read = self._network.read(features, texts)
-                    parts = [read.question, read.answer, read.normalizer[:, None]]
-                    cache.put(keys[some].tolist(), torch.cat(parts, 1))
-                    progress.advance(len(some))
+        if not by_image:
+            return
+        network, work = self._network, [*map(by_image.__getitem__, sorted(by_image))]
+        work = [some for rows in work for some in _chunks(rows, QUESTIONS_TOGETHER)]
+
+        def ask(rows: list[int]) -> int:
+            features = pairs.source.read_coded([pairs.keys[pairs.image_of[rows[0]]]])[0].decode()[0]
+            read = network.read(features, [_spoken(pairs.texts[pairs.text_of[r]]) for r in rows])
+            parts = [read.question, read.answer, read.meaning, read.normalizer[:, None]]
+            cache.put(keys[rows].tolist(), torch.cat(parts, 1))
+            return len(rows)
+
+        with (
+            Progress("Asking BLIP", sum(map(len, work)), "questions") as progress,
+            closing(on_each_core(ask, work, len(work), self.device)) as counts,
+        ):
+            for count in counts:
+                progress.advance(count)
 
 
 def _chunks(items: list[int], size: int) -> list[list[int]]:

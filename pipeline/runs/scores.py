@@ -84,7 +84,8 @@ def evaluate(
 
 
 def addresses(given: PathLike | Sequence[PathLike] | None) -> list[str]:
-    return [*map(os.fspath, [given] if isinstance(given, str | os.PathLike) else given or ())]
+    listed = [given] if isinstance(given, str | os.PathLike) else given or ()
+    return [os.fspath(address) for address in listed]
 
 
 def scored(

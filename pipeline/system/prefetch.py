@@ -1,6 +1,7 @@
 """Getting batches to the device before the step asks for them."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -20,6 +21,35 @@ def map_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
     if isinstance(nest, tuple):
         return type(nest)(*(map_tensors(function, part) for part in nest))
     return function(nest) if isinstance(nest, Tensor) else nest
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def on_each_core(
+    function: Callable[[Item], Nest], items: Iterable[Item], count: int, device: torch.device
+) -> Generator[Nest, None, None]:
+    """`map` over `count` items, one to a core, so that none waits for another after each layer.
+
+    A few items share the cores out.
+    """
+    if device.type != "cpu" or count < 2:
+        yield from map(function, items)
+        return
+
+    def alone(item: Item) -> Nest:
+        torch.set_num_threads(max(1, cores // count))
+        return function(item)
+
+    with using_threads(cores := torch.get_num_threads()):
+        yield from map_ahead(alone, items, cores, 2 * cores)
 
 
 def prefetched(

@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
+
 from pipeline.errors import PipelineError, examples
 from pipeline.models.catalogue import check_arguments, model_class
 from pipeline.models.top_down import TopDownModel
@@ -11,6 +13,7 @@ from pipeline.settings import FIELDS, Asked, AttentionSettings, ModelSettings, R
 # Regularisation is full up to the first number of questions, and has faded out by the second.
 SMALL, LARGE = 6_000, 100_000
 MAX_RELATED = 4096
+QUESTIONS_PER_THREAD = 128
 
 
 class Facts(NamedTuple):
@@ -69,6 +72,14 @@ def _by_size(asked: Asked, facts: Facts, model: str) -> dict[str, Any]:
         "patience": 0 if "epochs" in asked.given else max(4, math.ceil(300 / (1 + light) / steps)),
         "epochs": max(30, math.ceil(600 / steps)),
     }
+
+
+def threads_for(model: ModelSettings, recipe: Recipe, device: torch.device) -> int:
+    """The light model's steps are so small that more threads would only wait for each other."""
+    threads = torch.get_num_threads()
+    if model.model != "light" or device.type != "cpu":
+        return threads
+    return max(1, min(threads // 2, recipe.batch_size // QUESTIONS_PER_THREAD))
 
 
 def unused(model: ModelSettings) -> set[str]:

@@ -23,9 +23,10 @@ from pipeline.runs.weights import fresh_model
 from pipeline.settings import MODELS
 from pipeline.system.console import Progress, say
 from pipeline.system.devices import release_freed_memory
-from pipeline.system.prefetch import prefetched
+from pipeline.system.prefetch import prefetched, using_threads
 from pipeline.training.checkpoint import State
 from pipeline.training.cuda_graph import GraphedStep
+from pipeline.training.defaults import threads_for
 from pipeline.training.distributed import Ranks
 from pipeline.training.messages import announce, last_accuracy
 from pipeline.training.signals import deferred_signals
@@ -92,7 +93,8 @@ class Trainer:
         if position.history or position.step:
             say(f"Continuing from epoch {len(position.history) + 1}, step {position.step}.")
         self._began = time.monotonic()
-        with deferred_signals() as self._caught:
+        threads = threads_for(self.run.manifest.model, recipe, self.ranks.device)
+        with deferred_signals() as self._caught, using_threads(threads):
             while not position.finished(recipe.epochs, recipe.patience):
                 self._learn_epoch()
                 self._close_epoch()

@@ -49,6 +49,6 @@ class Optimiser:
             usual: dict = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0}
             usual |= {"lr": rate * share, "maximize": False}
             if self._kind == "amsgrad":
-                adam(*tensors, **usual | {"fused": True, "amsgrad": True})
+                adam(*tensors, **dict(usual, fused=True, amsgrad=True))
             else:
-                adamax(*tensors, **usual | {"foreach": True})
+                adamax(*tensors, **dict(usual, foreach=True))

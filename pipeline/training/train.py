@@ -1,8 +1,8 @@
 """One run, from what was asked to its result."""
 
 import math
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -103,7 +103,9 @@ def check_job(job: Job, device: torch.device) -> tuple[ModelSettings, Recipe]:
     return model, recipe
 
 
-def train_job(job: Job, ranks: Ranks) -> dict[str, Any]:
+@contextmanager
+def opened(job: Job, ranks: Ranks) -> Iterator[tuple[Trainer, dict[str, Any]]]:
+    """The job's run, locked and ready for its next step, with `describe_splits`' counts."""
     model, recipe = check_job(job, ranks.device)
     if recipe.precision == "bf16" and not has_bf16(ranks.device):
         say("This device has no native bfloat16, so the arithmetic is float32.")
@@ -123,7 +125,11 @@ def train_job(job: Job, ranks: Ranks) -> dict[str, Any]:
             remember(job.path, model.model)
 
         ranks.on_leader(open_run)
-        trainer = Trainer(Run(job.path), job.splits, ranks)
+        yield Trainer(Run(job.path), job.splits, ranks), leaks
+
+
+def train_job(job: Job, ranks: Ranks) -> dict[str, Any]:
+    with opened(job, ranks) as (trainer, leaks):
         position = trainer.train()
     result = {"run": str(job.path), "epochs": position.history, "best_epoch": position.best_epoch}
     if job.tuning is not None and ranks.leads:

@@ -5,8 +5,12 @@ import pytest
 import torch
 
 import pipeline
+from pipeline.fitting import candidates
 from pipeline.fitting.blending import blend
 from pipeline.fitting.candidates import Fitting
+from pipeline.runs.folder import BEST, Run
+from pipeline.system.prefetch import using_threads
+from pipeline.training.loop import Trainer
 from tests.support.project import invoke, ok, refused, settings
 
 
@@ -75,4 +79,27 @@ def test_blending_drops_noise_and_averages_what_errs_apart():
     torch.manual_seed(0)
     truth = torch.eye(6)[torch.randint(6, (600,))]
     logits = torch.stack([truth, truth, 0 * truth]) + torch.randn(3, 600, 6)
-    assert blend(logits, truth) == pytest.approx([0.5, 0.5, 0], abs=0.08)
+    assert blend(logits, truth)[0] == pytest.approx([0.5, 0.5, 0], abs=0.08)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_blending_counts_the_question_once(shared):
+    torch.manual_seed(0)
+    question, *evidence = torch.randn(3, 2000, 6)
+    evidence = torch.stack([evidence[0]] * 2 if shared else evidence)
+    whole = question + (evidence[0] if shared else evidence.sum(0))
+    truth = torch.eye(6)[whole.softmax(1).multinomial(1)[:, 0]]
+    assert blend(question + evidence, truth, question)[1] == pytest.approx(1 - shared, abs=0.15)
+
+
+def test_candidates_train_on_other_cores_as_they_would_here(fit, monkeypatch):
+    trained, train = [], Trainer._learn_epoch
+    monkeypatch.setattr(Trainer, "_learn_epoch", lambda s: trained.append(s.run.path) or train(s))
+    with using_threads(2):
+        ok(*fit, "--run", "runs/here")
+        monkeypatch.setattr(candidates, "TINY", 0)
+        ok(*fit, "--run", "runs/aside")
+    assert len({path for path in trained if "aside" in path.parts}) == 3  # of five
+    for run in Path("runs/here/candidates").iterdir():
+        both = (Run(Path("runs", name, "candidates", run.name)) for name in ("here", "aside"))
+        torch.testing.assert_close(*(r.tensors(BEST)[0] for r in both), rtol=0, atol=0)

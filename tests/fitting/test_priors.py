@@ -42,7 +42,7 @@ def test_a_run_answers_alone_as_eval_does(project, tiny, family, model):
     assert [row["confidence"] for row in rows] == pytest.approx(done.confidence, abs=0.01)
     (explained,) = run.explain("images/0.png", "What color is it?", choices=["red", "teal", "dog"])
     chances = [answer.probability for answer in explained.answers]
-    assert (len(set(chances)), min(chances) > 0) == (3, True) or model == "relation"
+    assert (len(set(chances)), min(chances) > 0) == (3, True)
     assert explained.attention.shape == manifest.identity.grid
 
 

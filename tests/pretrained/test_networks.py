@@ -156,12 +156,10 @@ def test_blip_gives_transformers_likelihoods(folders, questions):
     answers = ["red", "blue square", "unheard of", ""]
     reading, (rows, biases) = ours.read(picture, questions), ours.first_tokens(answers)
     first = reading.answer @ rows.T + biases - reading.normalizer[:, None]
-    whole = ours.whole(reading, [answers[: 4 - n % 5] for n in range(len(questions))])
     for n in {0, len(questions) // 2, len(questions) - 1}:
         states, chances = zip(*(their_answer(model, picture, questions[n], a) for a in answers))  # noqa: B905
         assert_close(reading.question[n], states[0], **EXACT)
         assert_close(first[n], torch.stack([each[0] for each in chances]), **EXACT)
-        assert_close(whole[n], torch.stack([c.sum() for c in chances])[: 4 - n % 5], **EXACT)
     assert ours.read(picture, []).answer.shape == (0, ours.units)
 
 

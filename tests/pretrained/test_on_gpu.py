@@ -23,7 +23,7 @@ def results(folders, family, device, precision):
         blip = Blip(found.config, found.text, device)
         for questions in (TEXTS, TEXTS * 20):
             yield (reading := blip.read(features[0], questions)).answer
-            yield torch.cat(blip.whole(reading, [TEXTS] * len(questions)))
+            yield reading.meaning @ blip.meanings(TEXTS).T
     elif found.text:
         prior = Contrastive(found.config, found.text, device)
         yield from (prior.pooled(features), prior.local(features), prior.texts(TEXTS))

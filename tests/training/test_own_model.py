@@ -74,7 +74,7 @@ def test_the_stages_from_a_script_named_train(project):
         "import torch, pipeline\n"
         "before = torch.get_rng_state()\n"
         "made = pipeline.extract('images', 'f.zarr', 'resnet18', 'random', stage=2, size=32)\n"
-        "run = pipeline.train('f.zarr', epochs=1, settings={'word_vectors': 'none', 'scales': [3]})\n"
+        "run = pipeline.train('f.zarr', epochs=1, settings=['word_vectors=none', 'scales=3'])\n"
         "assert pipeline.evaluate(split='val')['overall'] == run['epochs'][0]['val_accuracy']\n"
         "assert made['extracted'] == 24 and torch.equal(before, torch.get_rng_state())\n"
     )

@@ -1,16 +1,20 @@
 """BLIP's question encoder and answer decoder, on a picture's stored features."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from pipeline.encoders.pretrained.linear import Linear, native_dtype
 from pipeline.encoders.pretrained.source import Config
 from pipeline.encoders.pretrained.tokens import TOKENIZER, Packed, Splitter, packed
 from pipeline.encoders.pretrained.transformer import Parts, TextTransformer
 from pipeline.system.tensors import Tensors
+
+LIKELIEST = 32  # tokens, which make up the meaning of an answer
 
 
 class Reading(NamedTuple):
@@ -23,7 +27,7 @@ class Reading(NamedTuple):
     question: Tensor  # (B, C) the encoder's state at the first token
     answer: Tensor  # (B, C) the decoder's state, from which the answer's first token is chosen
     normalizer: Tensor  # (B,) log-sum-exp of that token's logits over the vocabulary
-    states: list[Tensor]  # each question's (N, C) states, which the decoder attends to
+    meaning: Tensor  # (B, C) of the tokens that it would say, to compare with `meanings`
 
 
 class Blip:
@@ -60,52 +64,49 @@ class Blip:
         """
         if not questions:
             nothing = torch.empty(0, self.units, device=self.device)
-            return Reading(nothing, nothing, nothing[:, 0], [])
+            return Reading(nothing, nothing, nothing[:, 0], nothing)
         rows, first = self._split(questions), self._shape["first"]
         rows = [ids or [self._shape["end"]] for ids in rows]
         rows = rows if first is None else [[first, *ids[1:]] for ids in rows]
         picture = self._encoder.context(features.to(self.device), sum(map(len, rows)))
-        states: list[Tensor] = []
-        answers = []
-        for part in packed(rows, self.device):
-            found = part.split(self._encoder.read(part, context=picture))
-            starts = next(packed([[self._shape["start"]]] * len(found), self.device))
-            answers.append(self._decode(starts, found, range(len(found))))
-            states += found
-        answer = torch.cat(answers)
-        normalizer = torch.cat([self._logits(x).float().logsumexp(1) for x in answers])
-        return Reading(torch.stack([state[0] for state in states]), answer, normalizer, states)
+        parts = (
+            self._answer(p, self._encoder.read(p, context=picture))
+            for p in packed(rows, self.device)
+        )
+        return Reading(*map(torch.cat, zip(*parts, strict=True)))
 
     def first_tokens(self, answers: Sequence[str]) -> tuple[Tensor, Tensor]:
         """The output layer's (A, C) rows and (A,) biases for each answer's first token."""
-        ids = [tokens[1] for tokens in self._answers(answers)]
+        ids = [tokens[0] for tokens in self._tokens(answers)]
         return self._rows[ids].to(self.device, torch.float32), self._biases[ids].to(self.device)
 
-    @torch.no_grad()
-    def whole(self, reading: Reading, candidates: Sequence[Sequence[str]]) -> list[Tensor]:
-        """For each question, the log-likelihood of each of its candidates, end token included."""
-        counts = [len(texts) for texts in candidates]
-        asked = [n for n, count in enumerate(counts) for _ in range(count)]
-        rows = self._answers([text for texts in candidates for text in texts])
-        totals = torch.zeros(len(rows), device=self.device)
-        for part in packed([ids[:-1] for ids in rows], self.device):
-            low, high = asked[part.texts][0], asked[part.texts][-1] + 1
-            whose = [n - low for n in asked[part.texts]]
-            targets = torch.tensor([i for ids in rows[part.texts] for i in ids[1:]])
-            logits = self._logits(self._decode(part, reading.states[low:high], whose))
-            chances = logits.float().log_softmax(1)
-            chosen = chances.gather(1, targets.to(self.device)[:, None])[:, 0]
-            totals[part.texts].index_add_(0, part.owners, chosen)
-        return list(totals.split(counts))
+    def meanings(self, answers: Sequence[str]) -> Tensor:
+        """(A, C), of unit length. In the output layer, "sofa" is near "couch"."""
+        each = [self._directions(torch.tensor(ids)).mean(0) for ids in self._tokens(answers)]
+        return normalize(torch.stack(each))
 
-    def _answers(self, texts: Sequence[str]) -> list[list[int]]:
-        start, end, room = self._shape["start"], self._shape["end"], len(self._decoder.positions)
-        return [[start, *ids[: room - 1], end] for ids in self._split(texts, marks=False)]
+    def _tokens(self, texts: Sequence[str]) -> list[list[int]]:
+        return [ids or [self._shape["end"]] for ids in self._split(texts, marks=False)]
 
-    def _decode(self, answers: Packed, states: Sequence[Tensor], whose: Sequence[int]) -> Tensor:
-        """(T, C). Answer n attends to `states[whose[n]]`."""
-        owners = torch.tensor([n for n, state in enumerate(states) for _ in range(len(state))])
-        asked = torch.tensor(list(whose), device=self.device)[answers.owners]
-        context = self._decoder.context(torch.cat(list(states)), len(asked))
-        context = context._replace(mask=asked[:, None] == owners.to(self.device))
-        return self._norm(self._transform(self._decoder.read(answers, True, context)).float())
+    @cached_property
+    def _centre(self) -> Tensor:
+        return self._rows[:: max(1, len(self._rows) // 4096)].float().mean(0)
+
+    def _directions(self, ids: Tensor) -> Tensor:
+        return normalize(self._rows[ids.cpu()] - self._centre, dim=-1).to(self.device)
+
+    def _answer(self, questions: Packed, states: Tensor) -> Reading:
+        """One step of the decoder for each question, from the questions' (T, C) states."""
+        count, decoded = len(questions.firsts), []
+        context = self._decoder.context(states, count)
+        for starts in packed([[self._shape["start"]]] * count, self.device):
+            asked = torch.arange(count, device=self.device)[starts.texts]
+            own = context._replace(mask=asked[:, None] == questions.owners)
+            decoded.append(self._decoder.read(starts, True, own))
+        answer = self._norm(self._transform(torch.cat(decoded)).float())
+        logits = self._logits(answer).float()
+        likeliest = logits.topk(min(LIKELIEST, logits.shape[1]))
+        meaning = likeliest.values.softmax(1)[:, None] @ self._directions(likeliest.indices)
+        return Reading(
+            states[questions.firsts], answer, logits.logsumexp(1), normalize(meaning[:, 0])
+        )

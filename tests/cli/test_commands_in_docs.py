@@ -1,0 +1,103 @@
+"""The docs' commands, block by block, on tiny data and tiny networks."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import click
+import pytest
+
+from extract import downloads
+from pipeline.cli.demo.data import write_data
+from pipeline.cli.group import main
+from pipeline.encoders.pretrained.families import BLIP, DEFAULT_SOURCES, SIGLIP
+from tests.support.project import TINY, invoke, ok, settings
+
+ROOT = Path(__file__).parents[2]
+# These never end, or need a server or others' features. Other tests run their like.
+ONLY_PARSED = re.compile(r"pipeline serve|s3://|tcp://|--workers|obj36|\.h5|--split submission")
+RESNET = (*TINY, "--stage", 3)
+QUICK = settings(epochs=1, classifier_width=16)
+
+
+def blocks():
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        text = page.read_text().replace("\\\n", " ")
+        # What follows a download needs it, so the papers' headlines are one block.
+        text = re.sub(r"```\n\n```sh\n(?=#.*\npipeline download)", "", text)
+        for number, block in enumerate(re.findall(r"^```sh\n(.*?)^```", text, re.M | re.S)):
+            if lines := [line for line in block.splitlines() if line.startswith("pipeline ")]:
+                yield pytest.param(lines, id=f"{page.stem}-{number + 1}")
+
+
+def drawn(folder, version, into):
+    write_data(scenes := folder / f".{version}", {"train": 6, "val": 3})
+    shutil.copytree(scenes / "coco", folder / "coco", dirs_exist_ok=True)
+    (folder / into).mkdir(exist_ok=True)
+    for file in scenes.glob("vqa/*"):
+        shutil.copy(file, folder / into / file.name[0 if version == "vqa2" else 3 :])
+
+
+def fetch(archives, folder):
+    drawn(folder, "vqa2" if archives[0].name.startswith("v2_") else "vqa1", archives[0].into)
+    return []
+
+
+def supply_placeholders():
+    for name in ("photo.jpg", "scan.png"):
+        shutil.copy("images/0.png", name)
+    shutil.copytree("images", "new")
+    shutil.copy(ROOT / "examples/stacked_attention.py", ".")
+    copies = {"a": "train", "b": "test", "c": "val", "new": "test", "questions": "test"}
+    for name, split in copies.items():
+        shutil.copy(f"{split}.csv", f"{name}.csv")
+    Path("questions").mkdir()
+    for split in ("train", "val"):
+        shutil.copy(f"{split}.csv", "questions")
+    answers = [{"question_id": number, "answer": "red"} for number in range(1, 19)]
+    Path("theirs.json").write_text(json.dumps(answers))
+
+
+def shrunk(words, tiny):
+    """What is added to a command. The later of two options wins."""
+    light = (*QUICK, *settings(sentence_encoder=tiny["sentence_encoder"]))
+    plain = (*QUICK, *settings(word_vectors="none"))
+    pretrained = re.search("siglip|blip", " ".join(words))
+    return {
+        "fit": light,
+        "extract": () if pretrained or "--attention" in words else RESNET,
+        "train": light if pretrained else plain,
+        "finetune": (*RESNET, "--blocks", "3:2", *plain),
+        "ablate": ("--seeds", 1, *plain),
+    }.get(words[0], ())
+
+
+@pytest.mark.parametrize("lines", blocks())
+def test_a_block_runs_as_it_is_written(lines, request, tiny, monkeypatch):
+    monkeypatch.setattr(downloads, "download_all", fetch)
+    monkeypatch.setitem(DEFAULT_SOURCES, SIGLIP, str(tiny["siglip"]))
+    monkeypatch.setitem(DEFAULT_SOURCES, BLIP, str(tiny["blip"]))
+    monkeypatch.syspath_prepend(Path.cwd())
+    text = "\n".join(lines)
+    if "coco/" in text and "download" not in text:
+        drawn(Path.cwd(), "vqa2", "vqa")
+        if "verify" in text:
+            ok("extract", "--images", "coco", *RESNET)
+    elif "download" not in text:
+        request.getfixturevalue("project" if re.search("e (fit|train)", text) else "trained")
+        supply_placeholders()
+        if "pipeline extract" in text:
+            shutil.rmtree("features.zarr")
+        if "runs/other" in text:
+            shutil.copytree("runs/default", "runs/other")
+    for line in lines:
+        _, *words = shlex.split(line, comments=True)
+        if ONLY_PARSED.search(line) or "attention2" in words:  # whose networks are the papers'
+            main.get_command(click.Context(main), words[0]).make_context("", words[1:])
+            continue
+        if words[0] == "train" and words[1:2] == ["--data"]:  # such lines are alternatives
+            shutil.rmtree("runs", ignore_errors=True)
+        result = invoke(*words, *shrunk(words, tiny))
+        assert result.exit_code == 0, f"{line}\n{result.stderr}"
