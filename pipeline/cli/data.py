@@ -18,7 +18,7 @@ def data(data: tuple[str, ...], columns: str | None, as_json: bool) -> dict[str,
     """Show how the question files are read: splits, counts, columns and first rows.
 
     \b
-    Examples:
+    Example:
       pipeline data
       pipeline data --data train=a.csv --data val=b.csv --columns question=query,group=patient
     """

@@ -59,8 +59,10 @@ def _is_own(run: Run, store: FeatureStore, found: DataSet) -> bool:
         with suppress(PipelineError), silenced():
             return _find(run, store, run.data, None).anchor.samefile(found.anchor)
     manifest = run.manifest
-    splits = Splits(found, store, manifest.recipe.splits, manifest.division)
-    return bool(_same_training(run, splits))
+    with suppress(PipelineError), silenced():
+        splits = Splits(found, store, manifest.recipe.splits, manifest.division)
+        return splits.digest() == manifest.data_hash
+    return False
 
 
 def _has_moved(run: Run) -> bool:

@@ -70,7 +70,7 @@ def _by_size(asked: Asked, facts: Facts, model: str) -> dict[str, Any]:
         "average_steps": min(3 * steps, 1000),
         # Naming a number of epochs asks for exactly that many.
         "patience": 0 if "epochs" in asked.given else max(4, math.ceil(300 / (1 + light) / steps)),
-        "epochs": max(30, math.ceil(600 / steps)),
+        "epochs": max(30, math.ceil(900 / steps)),
     }
 
 

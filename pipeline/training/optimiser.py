@@ -49,6 +49,8 @@ class Optimiser:
             usual: dict = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0}
             usual |= {"lr": rate * share, "maximize": False}
             if self._kind == "amsgrad":
-                adam(*tensors, **dict(usual, fused=True, amsgrad=True))
+                usual |= {"fused": True, "amsgrad": True}
+                adam(*tensors, **usual)
             else:
-                adamax(*tensors, **dict(usual, foreach=True))
+                usual["foreach"] = True
+                adamax(*tensors, **usual)

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 # These never end, or need a server or others' features. Other tests run their like.
 ONLY_PARSED = re.compile(r"pipeline serve|s3://|tcp://|--workers|obj36|\.h5|--split submission")
 RESNET = (*TINY, "--stage", 3)
-QUICK = settings(epochs=1, classifier_width=16)
+QUICK = settings(epochs=1)
 
 
 def blocks():
@@ -74,7 +74,7 @@ def shrunk(words, tiny):
     }.get(words[0], ())
 
 
-@pytest.mark.parametrize("lines", blocks())
+@pytest.mark.parametrize("lines", [*blocks()])
 def test_a_block_runs_as_it_is_written(lines, request, tiny, monkeypatch):
     monkeypatch.setattr(downloads, "download_all", fetch)
     monkeypatch.setitem(DEFAULT_SOURCES, SIGLIP, str(tiny["siglip"]))
@@ -83,7 +83,8 @@ def test_a_block_runs_as_it_is_written(lines, request, tiny, monkeypatch):
     text = "\n".join(lines)
     if "coco/" in text and "download" not in text:
         drawn(Path.cwd(), "vqa2", "vqa")
-        if "verify" in text:
+        shutil.copy(next(Path("coco").rglob("*.jpg")), "photo.jpg")
+        if re.search("verify|ablate", text):
             ok("extract", "--images", "coco", *RESNET)
     elif "download" not in text:
         request.getfixturevalue("project" if re.search("e (fit|train)", text) else "trained")
@@ -95,6 +96,8 @@ def test_a_block_runs_as_it_is_written(lines, request, tiny, monkeypatch):
     for line in lines:
         _, *words = shlex.split(line, comments=True)
         if ONLY_PARSED.search(line) or "attention2" in words:  # whose networks are the papers'
+            for name in re.findall(r"\S+\.(?:tsv|h5)", line):
+                Path(name).touch()
             main.get_command(click.Context(main), words[0]).make_context("", words[1:])
             continue
         if words[0] == "train" and words[1:2] == ["--data"]:  # such lines are alternatives

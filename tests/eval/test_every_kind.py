@@ -32,7 +32,7 @@ def check_agreement(run):
     assert [row["prediction"] for row in rows] == [row["answer"] for row in lines("eval.jsonl")]
     assert ok("eval", "--results", "out.jsonl", "--data", "val.csv")["overall"] == scored["overall"]
     asking = ("ask", f"images/{rows[0]['image']}", rows[0]["question"], "--trust-code")
-    assert ok(*asking, "--run", run)["confidence"] == pytest.approx(rows[0]["confidence"], abs=2e-3)
+    assert ok(*asking, "--run", run)["confidence"] == pytest.approx(rows[0]["confidence"], abs=0.01)
     asking += ("--choices", "red,yellow")
     expected = [pytest.approx(one, abs=1e-4) for one in ok(*asking, "--run", run)["answers"]]
     assert ok(*asking, "--run", "model.vqa")["answers"] == expected

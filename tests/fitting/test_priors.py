@@ -30,7 +30,7 @@ def extracted(tiny, family):
 def test_a_run_answers_alone_as_eval_does(project, tiny, family, model):
     train = extracted(tiny, family)
     train = train if model == "light" else ("train", *SMALL)  # whose settings choose the model
-    history = ok(*train, "--epochs", 2)["epochs"]
+    history = ok(*train, "--epochs", 2, "--set", "precision=fp32")["epochs"]
     manifest = Run(Path("runs/default")).manifest
     assert (manifest.model.model, manifest.model.prior) == (model, family != "dinov2")
     done = evaluate_run(Run(Path("runs/default")), "val", None, None, torch.device("cpu"))

@@ -66,3 +66,11 @@ def test_a_run_keeps_its_split_its_pixels_and_its_store(expected, name, options)
         answers = ok("ask", "deep/1.png", "What color is it?", *run)["answers"]
         assert answers == [pytest.approx(answer, abs=1e-4) for answer in expected[name]]
     assert len(ok("train", *options, *SETTINGS, *run, "--epochs", 2)["epochs"]) == 2
+
+
+@pytest.mark.parametrize("expected", [RELEASED / "format-3.zip"], indirect=True)
+@pytest.mark.parametrize("run", ["fit/run", "model.vqa"])
+def test_a_run_of_fit_and_its_pack_answer_as_they_did(expected, run):
+    answers = ok("ask", "images/0.png", "What color is it?", "--run", run)["answers"]
+    assert answers == [pytest.approx(answer, abs=0.01) for answer in expected["fit"]]
+    assert ok("eval", "--run", "fit/run")["questions"] == 18
