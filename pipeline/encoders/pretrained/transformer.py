@@ -17,6 +17,8 @@ from pipeline.encoders.pretrained.source import Config
 from pipeline.encoders.pretrained.tokens import Packed
 from pipeline.system.tensors import Tensors, under
 
+MOST_UNFUSED = 1024  # keys; beyond it, the scores would take too much memory
+
 
 class Parts(NamedTuple):
     """Builds layers from named tensors, for one device and precision."""
@@ -63,7 +65,13 @@ class Context(NamedTuple):
 
 def _attend(parts: Sequence[Tensor], heads: int, mask: Tensor | None) -> Tensor:
     q, k, v = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)  # (B, H, T, D)
-    return functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+    on_cpu = q.device.type == "cpu" and q.dtype == torch.bfloat16
+    if on_cpu and mask is None and k.shape[2] <= MOST_UNFUSED:
+        # A CPU's fused kernel is no faster in bfloat16 than in float32. Plain products are.
+        y = ((q * q.shape[-1] ** -0.5) @ k.mT).softmax(-1) @ v
+    else:
+        y = functional.scaled_dot_product_attention(q, k, v, mask)
+    return y.transpose(1, 2).flatten(2)
 
 
 class CrossAttention:
