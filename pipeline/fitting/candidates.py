@@ -14,7 +14,7 @@ from pipeline.fitting.aside import aside
 from pipeline.fitting.blending import blend
 from pipeline.questions.dataset import DataSet
 from pipeline.runs import calibration
-from pipeline.runs.answering import predict
+from pipeline.runs.answering import ABSENT, predict
 from pipeline.runs.evaluation import voices_on
 from pipeline.runs.folder import CANDIDATES, Run, is_run, write_manifest
 from pipeline.runs.manifest import Average
@@ -155,6 +155,5 @@ class Fitting:
         assert logits is not None
         if self._credit is None:
             self._credit = calibration.credit(some.table, voices[0].examples, rows)
-        return Candidate(
-            path.name, best["val_accuracy"], logits / model.temperature, model.temperature
-        )
+        logits = logits.where(logits <= ABSENT, logits / model.temperature)
+        return Candidate(path.name, best["val_accuracy"], logits, model.temperature)

@@ -26,7 +26,7 @@ from pipeline.text.sentences import DEFAULT_DOWNLOAD
 
 LEARNT_FROM = ("train", "val", UNSPLIT)
 # Operations in GFLOP, and the share of a matrix product's rate that the whole command reaches.
-BLIP_PICTURE, BLIP_QUESTION, TRAINED_QUESTION, EFFICIENCY = 16.0, 4.0, 2.5, 0.8
+BLIP_PICTURE, BLIP_QUESTION, TRAINED_QUESTION, EFFICIENCY = 16.0, 4.0, 4.0, 0.8
 
 
 class PlannedStore(NamedTuple):
@@ -120,7 +120,8 @@ def _downloads(sizes: Mapping[str, int | None]) -> str:
 def _gflops(device: torch.device) -> float:
     x, best = torch.ones(768, 768, device=device), 0.0
     x = x.bfloat16() if has_bf16(device) else x
-    for _ in range(4):
+    end = time.perf_counter() + 0.2
+    while not best or time.perf_counter() < end:
         began = time.perf_counter()
         float((x @ x)[0, 0])
         best = max(best, 2 * 768**3 / 1e9 / (time.perf_counter() - began))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -66,12 +67,14 @@ def score_batches(
 
     with closing(prefetched(offer, plan, device)) as offers:
         for rows, offered in zip(plan, offers, strict=True):
-            outputs, total = [], []
-            for (model, _, weight), (batch, slots) in zip(voices, offered, strict=True):
+            outputs, each = [], []
+            for (model, _, _), (batch, slots) in zip(voices, offered, strict=True):
                 with torch.no_grad():
                     outputs.append(apply(model.eval(), model.shape, batch))
-                total.append(weight * _among(outputs[-1].logits.float(), slots))
-            yield Scored(rows, sum(total[1:], total[0]), outputs, offered[0].batch)
+                each.append(_among(outputs[-1].logits.float(), slots))
+            total = sum(voice.weight * logits for voice, logits in zip(voices, each, strict=True))
+            lowest = reduce(torch.minimum, each)  # no weight may make an absent choice look real
+            yield Scored(rows, lowest.where(lowest <= ABSENT, total), outputs, offered[0].batch)
 
 
 def _among(logits: Tensor, slots: Tensor | None) -> Tensor:

@@ -57,12 +57,16 @@ def test_a_sum_of_runs_on_two_encoders(project, run_of):
     run = run_of("siglip").with_name("sum")
     for name, member in members.items():
         shutil.copytree(member, run / name)
-    weights = {"a": 0.3, "b": 0.5, "c": 0.2}
+    weights = {"a": 0.3, "b": 0.5, "c": -0.7}
     write_manifest(run, Average(members=weights, temperature=0.7, question_only=""))
     check_agreement(run)
     with safe_open("model.vqa", "pt") as file:
         first, second, third = json.loads(file.metadata()["note"])["members"]
     assert first["files"] == third["files"] != second["files"]
+    rows = pipeline.load_run(run).predict(
+        "images/0.png", [QUESTION] * 2, [["red"], ["a", "b", "c"]]
+    )
+    assert (rows[0]["prediction"], rows[0]["runner_up"]) == ("red", None)
 
 
 @pytest.mark.parametrize("archive", RELEASED, ids=lambda path: path.stem)
