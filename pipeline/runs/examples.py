@@ -15,6 +15,7 @@ from pipeline.models.grouping import Grouping, Words, unroll
 from pipeline.models.interface import Batch
 from pipeline.questions.table import distinct
 from pipeline.runs.frozen import Frozen
+from pipeline.runs.priors import Lookup
 from pipeline.runs.sources import Images, Source
 from pipeline.scoring.answer_text import answer_class
 from pipeline.store.coding import Coded
@@ -54,8 +55,12 @@ class Examples(Questions):
         source: Source,
         frozen: Frozen,
         folders: Sequence[Path] = (),
+        like: Sequence["Examples"] = (),
     ) -> None:
-        """What the frozen networks say is cached in the first of `folders` that can be written."""
+        """What the frozen networks say is cached in the first of `folders` that can be written.
+
+        `like` are other runs' examples of the same table. A shared network is not asked again.
+        """
         super().__init__(table, images, source)
         self.images, self.frozen, manifest = images, frozen, frozen.manifest
         self._choices = table["choices"] if "choices" in table.column_names else None
@@ -68,8 +73,14 @@ class Examples(Questions):
         self._unseen = torch.stack([torch.zeros(manifest.word_units), *found.values()])
         self._tokens, self._lengths = vocabulary.encode(self.texts, list(found))
         self._starts = np.cumsum(self._lengths) - self._lengths
-        self._sentences = frozen.sentences(self.texts, folders) if frozen.sentences else None
-        self._look = frozen.prior.lookup(self, folders) if frozen.prior else None
+        self._sentences: Tensor | None = None
+        self._look: Lookup | None = None
+        if frozen.sentences:
+            read = [e._sentences for e in like if e.frozen.sentences is frozen.sentences]
+            self._sentences = read[0] if read else frozen.sentences(self.texts, folders)
+        if frozen.prior:
+            looks = [e._look for e in like if e.frozen.prior is frozen.prior]
+            self._look = looks[0] if looks else frozen.prior.lookup(self, folders)
         # A prior's summary is all that a light model without glimpses takes from the picture.
         self._reads = manifest.model.image and (manifest.model.glimpses or not self._look)
 

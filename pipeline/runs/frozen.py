@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,15 +52,21 @@ class Sentences:
 class Frozen:
     """Each part is read when it is first needed. None marks one that the run does not have."""
 
-    def __init__(self, run: Saved, device: torch.device) -> None:
+    def __init__(
+        self, run: Saved, device: torch.device, shared: dict[str, Any] | None = None
+    ) -> None:
+        """Runs that are given one `shared` use one object for each network that they both have."""
         self.run, self.manifest, self._device = run, run.manifest, device
+        self._shared = {} if shared is None else shared
         self.vocabulary = Vocabulary(**run.vocabulary())
 
     @cached_property
     def sentences(self) -> Sentences | None:
         if not self.manifest.sentence_units:
             return None
-        return Sentences(*self.run.tensors(SENTENCES), self._device)
+        weights, note = self.run.tensors(SENTENCES)
+        made = Sentences(weights, note, self._device)
+        return self._shared.setdefault(quick_hash(weights, note), made)
 
     @cached_property
     def pieces(self) -> Pieces | None:
@@ -71,7 +78,8 @@ class Frozen:
         if not (self.manifest.priors and isinstance(spec, Extraction)):
             return None
         state = run.tensors(PRIOR)[0]
-        return prior_class(spec)(spec, lambda: run.tensors(TEXT)[0], state, self._device)
+        made = prior_class(spec)(spec, lambda: run.tensors(TEXT)[0], state, self._device)
+        return self._shared.setdefault(quick_hash(state, repr(spec)), made)
 
     def unknown_words(self, question: str) -> list[str]:
         """Those that the model reads as nothing."""

@@ -64,7 +64,8 @@ class TrainedRun:
             *(best_model(run, device) for run, _ in members), strict=True
         )
         self.temperature: float = temperature or temperatures[0]
-        self.frozen = [Frozen(run, device) for run, _ in members]
+        shared: dict[str, Any] = {}
+        self.frozen = [Frozen(run, device, shared) for run, _ in members]
         self.network, self.vocabulary = self.models[0], self.frozen[0].vocabulary
 
     @classmethod
@@ -78,10 +79,13 @@ class TrainedRun:
     ) -> list[Voice]:
         """`sources` has each member's pictures, their features, and its folders for caches."""
         parts = zip(self.models, self.frozen, self.members, sources, strict=True)
-        return [
-            Voice(model, Examples(table, images, source, frozen, folders), weight)
-            for model, frozen, (_, weight), (images, source, folders) in parts
-        ]
+        voices: list[Voice] = []
+        for model, frozen, (_, weight), (images, source, folders) in parts:
+            like = [voice.examples for voice in voices]
+            voices.append(
+                Voice(model, Examples(table, images, source, frozen, folders, like), weight)
+            )
+        return voices
 
     def explain_rows(self, voices: Sequence[Voice], rows: NDArray, top: int) -> list[Explanation]:
         explained: dict[int, Explanation] = {}

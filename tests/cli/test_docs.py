@@ -25,3 +25,14 @@ def test_every_setting_is_documented():
 def test_every_commands_help_has_an_example():
     for name in COMMANDS:
         assert f"pipeline {name}" in invoke(name, "--help").stdout.partition("Example:")[2]
+
+
+def test_every_link_leads_somewhere():
+    for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                slugs = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in slugs, (page.name, file, anchor)

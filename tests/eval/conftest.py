@@ -25,7 +25,8 @@ def _light(family):
         make_sentence_encoder(Path("sentences"))
     MAKERS[family](Path(family))
     store = ("--features", f"{family}.zarr")
-    ok("extract", "--images", "images", "--weights", Path(family).absolute(), *store)
+    exact = ("--precision", "fp32")  # so that no tie turns with the size of a batch
+    ok("extract", "--images", "images", "--weights", Path(family).absolute(), *store, *exact)
     light = settings(sentence_encoder=Path("sentences").absolute(), classifier_width=32)
     return ("train", *store, *light, "--epochs", 1)
 

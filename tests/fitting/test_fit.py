@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import pipeline
+from pipeline.encoders.pretrained.blip import Blip
 from pipeline.fitting import candidates
 from pipeline.fitting.blending import blend
 from pipeline.fitting.candidates import Fitting
@@ -51,7 +52,11 @@ def test_fit_makes_an_ordinary_run_continues_and_never_reads_tests_answers(fit, 
     assert ok(*best)["overall"] == result["overall"]
     shutil.copytree("runs/default", "alone")
     shutil.rmtree("runs")
-    answers = pipeline.load_run("alone").ask("images/0.png", "What color is it?")
+    read, asked = Blip.read, []
+    monkeypatch.setattr(Blip, "read", lambda s, f, texts: asked.extend(texts) or read(s, f, texts))
+    alone = pipeline.load_run("alone")
+    answers = alone.ask("images/0.png", "What color is it?")
+    assert len(asked) == 1 < sum("blip" in run.path.name for run, _ in alone.members)
     assert (
         f'"answer": "{answers[0].answer}"'
         in Path("alone", Path(scores["results"]).name).read_text()[:150]

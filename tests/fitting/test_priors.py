@@ -19,7 +19,8 @@ from tests.support.project import SMALL, ok, settings
 
 def extracted(tiny, family):
     shutil.rmtree("features.zarr")
-    ok("extract", "--images", "images", "--weights", tiny[family])
+    # In bfloat16, the size of a batch changes the features enough to turn a tie.
+    ok("extract", "--images", "images", "--weights", tiny[family], "--precision", "fp32")
     return ("train", *settings(sentence_encoder=tiny["sentence_encoder"], classifier_width=32))
 
 
