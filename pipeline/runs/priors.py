@@ -193,8 +193,10 @@ class AnswerPrior(Prior):
             by_image.setdefault(int(pairs.image_of[row]), []).append(row)
         if not by_image:
             return
-        network, work = self._network, [*map(by_image.__getitem__, sorted(by_image))]
-        work = [some for rows in work for some in _chunks(rows, QUESTIONS_TOGETHER)]
+        network = self._network  # built here, and not by each thread
+        work = [
+            some for at in sorted(by_image) for some in _chunks(by_image[at], QUESTIONS_TOGETHER)
+        ]
 
         def ask(rows: list[int]) -> int:
             features = pairs.source.read_coded([pairs.keys[pairs.image_of[rows[0]]]])[0].decode()[0]

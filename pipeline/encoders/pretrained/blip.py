@@ -97,13 +97,11 @@ class Blip:
 
     def _answer(self, questions: Packed, states: Tensor) -> Reading:
         """One step of the decoder for each question, from the questions' (T, C) states."""
-        count, decoded = len(questions.firsts), []
-        context = self._decoder.context(states, count)
-        for starts in packed([[self._shape["start"]]] * count, self.device):
-            asked = torch.arange(count, device=self.device)[starts.texts]
-            own = context._replace(mask=asked[:, None] == questions.owners)
-            decoded.append(self._decoder.read(starts, True, own))
-        answer = self._norm(self._transform(torch.cat(decoded)).float())
+        # One token for each question always fits in one pack, since the questions did.
+        (starts,) = packed([[self._shape["start"]]] * len(questions.firsts), self.device)
+        context = self._decoder.context(states, len(starts.ids))
+        context = context._replace(mask=starts.owners[:, None] == questions.owners)
+        answer = self._norm(self._transform(self._decoder.read(starts, True, context)).float())
         logits = self._logits(answer).float()
         likeliest = logits.topk(min(LIKELIEST, logits.shape[1]))
         meaning = likeliest.values.softmax(1)[:, None] @ self._directions(likeliest.indices)
