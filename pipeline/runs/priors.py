@@ -189,7 +189,9 @@ class AnswerPrior(Prior):
     def _fill(self, cache: Cache, pairs: Pairs, keys: NDArray) -> None:
         firsts = np.unique(keys, return_index=True)[1]
         by_image: dict[int, list[int]] = {}
-        for row in firsts[cache.missing(keys[firsts].tolist())].tolist():
+        lacking = firsts[cache.missing(keys[firsts].tolist())].tolist()
+        # By their text, because the order in which questions are packed changes the rounding.
+        for row in sorted(lacking, key=lambda row: pairs.texts[pairs.text_of[row]]):
             by_image.setdefault(int(pairs.image_of[row]), []).append(row)
         if not by_image:
             return
