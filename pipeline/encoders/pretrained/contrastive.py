@@ -56,8 +56,9 @@ class Contrastive:
     def local(self, features: Tensor) -> Tensor:
         """(I, K, C) to (I, 49, D): each of 7×7 places, as if it were the whole picture."""
         x = features[:, : self._side**2].to(self.device, torch.float32)
-        x = x.unflatten(1, (self._side, self._side)).permute(0, 3, 1, 2)
-        x = functional.adaptive_avg_pool2d(x, LOCAL_SIDE).flatten(2).mT.contiguous()
+        # As a product, since mps pools only by whole factors.
+        shares = functional.adaptive_avg_pool1d(torch.eye(self._side), LOCAL_SIDE).T.contiguous()
+        x = torch.kron(shares, shares).to(self.device) @ x
         return self._head(self._value(x) if self._siglip else x)
 
     def _head(self, x: Tensor) -> Tensor:
