@@ -1,6 +1,5 @@
 """Streaming features made elsewhere into a store."""
 
-import shlex
 from collections.abc import Sequence
 from contextlib import closing
 from itertools import islice
@@ -24,6 +23,7 @@ from pipeline.store.layout import Layout, holds_features, read_layout
 from pipeline.store.writer import StoreWriter, writing
 from pipeline.system.console import Progress, say
 from pipeline.system.files import printable
+from pipeline.system.shell import quoted
 from pipeline.system.sketches import sketch, unlike
 
 SKETCHED_IMAGES = 128
@@ -89,7 +89,7 @@ def _refuse_others(
             raise PipelineError(
                 f"{file} and {owner} seem to be from different detectors: {evidence}. Import each "
                 f"into its own --features store. If one detector made both, import {file} after "
-                f"the other, with --like {shlex.quote(str(store))}."
+                f"the other, with --like {quoted(store)}."
             )
 
 

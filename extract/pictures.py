@@ -1,6 +1,5 @@
 """`pipeline extract`. Heavy imports wait until it runs."""
 
-import shlex
 import sys
 from typing import Any
 
@@ -8,6 +7,7 @@ import click
 
 from pipeline.cli import encoder_options, options
 from pipeline.cli.options import PATH, show
+from pipeline.system.shell import quoted
 
 
 @click.command()
@@ -44,6 +44,6 @@ def extract(as_json: bool, **given: Any) -> dict[str, Any]:
     show(result, as_json, text)
     if result["failed"]:
         sys.exit(1)
-    following = f"eval --run {shlex.quote(str(given['like']))}" if given["like"] else "train"
+    following = f"eval --run {quoted(given['like'])}" if given["like"] else "train"
     say(f"Next: pipeline {following}{options.unless_default('--features', result['features'])}")
     return result

@@ -4,7 +4,6 @@ import math
 import operator
 import os
 import posixpath
-import shlex
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,6 +22,7 @@ from pipeline.store.folder import Folder, open_folder
 from pipeline.store.layout import GROUP, INDEX, MEND, TEXT, WEIGHTS, examine_layout
 from pipeline.store.shards import ShardReader
 from pipeline.system.files import from_printable
+from pipeline.system.shell import quoted
 from pipeline.system.tensors import Tensors, checked_tensors
 
 Name = str | os.PathLike[str] | SupportsIndex
@@ -127,7 +127,7 @@ class FeatureStore:
             options += ["--weights", self.layout.weights_source or "FILE"]
         options += ["--attention", "RUN"] if spec.attention else []
         folders = (Path(origin, posixpath.commonpath(dirs)) for origin, dirs in by_origin.items())
-        commands = (shlex.join(["--images", str(folder), *options]) for folder in folders)
+        commands = (quoted("--images", folder, *options) for folder in folders)
         return examples([f"`pipeline extract {command}`" for command in commands], 3)
 
     def why_lacking(self) -> str:
@@ -172,7 +172,7 @@ def _text(image: Name) -> str:
 def deep_mend(store: Folder) -> str:
     """For damage that leaves a file's size as it was, which `extract` does not look for."""
     return (
-        f"To mend it, run `pipeline verify --drop-damaged --features {shlex.quote(str(store))}`, "
+        f"To mend it, run `pipeline verify --drop-damaged --features {quoted(store)}`, "
         "and then the `pipeline extract` or `pipeline import` command that made it."
     )
 
