@@ -10,6 +10,22 @@ class PipelineError(Exception):
     """A problem that the user can mend. The message names the cause and the mend."""
 
 
+class OtherStoreError(PipelineError):
+    """A store cannot take these pictures with these settings, and another one could."""
+
+
+class MissingPicturesError(PipelineError):
+    """Questions ask about pictures that are not there. The mend depends on the command."""
+
+    def __init__(self, problem: str, mend: str, skippable: bool) -> None:
+        super().__init__(problem, mend, skippable)
+        self.problem, self.mend, self.skippable = problem, mend, skippable
+
+    def __str__(self) -> str:
+        skip = ", or leave them out with --skip-missing" * self.skippable
+        return f"{self.problem} {self.mend}{skip}."
+
+
 def examples(items: Collection[object], most: int = 5) -> str:
     """List the first few items, and count the rest."""
     shown = ", ".join(str(item) for item in islice(items, most))

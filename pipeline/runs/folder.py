@@ -4,13 +4,16 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
 from pipeline.errors import PipelineError, examples
 from pipeline.runs.manifest import Average, Manifest, checksum, decode, encode
 from pipeline.system.files import write_json
+
+if TYPE_CHECKING:
+    from pipeline.store.reader import FeatureStore
 
 MANIFEST, VOCABULARY, METRICS = "run.json", "vocabulary.json", "metrics.jsonl"
 BEST, LAST, WORD_VECTORS = "best.safetensors", "last.safetensors", "word_vectors.safetensors"
@@ -93,6 +96,11 @@ class Run:
     def store(self) -> str:
         store = self.manifest.store
         return store if isinstance(store, str) else str(store.follow(self.home))
+
+    def open_store(self) -> "FeatureStore":
+        from pipeline.store.reader import FeatureStore
+
+        return FeatureStore.open(self.store)
 
     def has(self, name: str) -> bool:
         return (self.home / name).exists()
