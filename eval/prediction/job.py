@@ -3,23 +3,27 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from eval.asking import checked_choices, checked_question
 from eval.prediction import writers
-from eval.prediction.answering import answer_all, fingerprint
 from eval.prediction.inputs import EveryPicture, Pictures, Table, stamp, table_path
-from eval.prediction.journal import Journal, Question, journal_for
+from eval.prediction.journal import Journal, Outcome, Task, journal_for
+from pipeline.encoders.decoding import Job
 from pipeline.encoders.listing import find_images
 from pipeline.errors import PipelineError
+from pipeline.runs.arguments import checked
+from pipeline.runs.manifest import checksum, encode
 from pipeline.runs.outputs import check_output, writing
-from pipeline.runs.predictor import load_run
-from pipeline.system.console import say
+from pipeline.runs.predictor import TrainedRun, load_run
+from pipeline.system.console import Progress, say
 from pipeline.system.devices import claim_device
+from pipeline.system.tensors import quick_hash
 
 SUBJECT = "predictions"
-FAILURES_SHOWN = 5
+FAILURES_SHOWN, DIGITS = 5, 6
 
 
 def predict_table(
@@ -47,12 +51,12 @@ def predict_table(
     writers.check_size(output, len(rows), names)
     with journal_for(output) as journal:
         numbers, count = journal.plan(
-            _questions(rows, pictures, listed, fingerprint(model), output)
+            _questions(rows, pictures, listed, _fingerprint(model), output)
         )
         if kept := journal.kept():
             say(f"Continuing: {kept:,} of {len(rows):,} rows were answered before.")
-        answer_all(model, journal, pictures, numbers, count)
-        journal.save(now=True)
+        jobs = [Job(pictures.names[number], pictures.sources[number]) for number in numbers]
+        _answer(model, journal, jobs, count)
         check_output(output, SUBJECT)  # hours may have passed
         with writing(output, SUBJECT) as partial:
             table = writers.Content(names, lambda: _records(rows, journal, min_confidence), source)
@@ -83,9 +87,16 @@ def _output_names(own: Sequence[str]) -> list[str]:
     return [*names, *writers.ADDED]
 
 
+def _fingerprint(model: TrainedRun) -> str:
+    """It changes whenever the run's answers may have."""
+    members = [[encode(run.manifest), weight] for run, weight in model.members]
+    weights = [quick_hash(network.state_dict()) for network in model.models]
+    return checksum([members, weights, model.temperature])
+
+
 def _questions(
     rows: Table | EveryPicture, pictures: Pictures, usual: list[str], run: str, output: Path
-) -> Iterator[Question | str]:
+) -> Iterator[Task | str]:
     """Each row's question, or why it cannot be asked."""
     for row in rows:
         writers.check_cells(output, row.number, row.cells.values())
@@ -94,10 +105,27 @@ def _questions(
         elif isinstance(found := pictures.find(row.image, rows.split_of(row)), str):
             yield found
         else:
-            source, choices = pictures.sources[found], row.choices or usual
-            decides = ascii([run, source, stamp(source.path), row.question, choices])
-            key = hashlib.blake2b(decides.encode(), digest_size=16).digest()
-            yield Question(key, found, row.question, choices)
+            try:
+                question = checked(row.question, row.choices or usual)
+            except PipelineError as error:
+                yield str(error)
+                continue
+            source = pictures.sources[found]
+            decides = ascii([run, source, stamp(source.path), question])
+            yield Task(hashlib.blake2b(decides.encode(), digest_size=16).digest(), found, question)
+
+
+def _answer(model: TrainedRun, journal: Journal, pictures: Sequence[Job], count: int) -> None:
+    with (
+        Progress("Answering", count, "questions") as progress,
+        closing(model.answer_by_picture(pictures, journal.waiting(), top=2)) as answered,
+    ):
+        for key, explained in answered:
+            row = explained.as_row()
+            row["confidence"] = row["confidence"] and round(row["confidence"], DIGITS)
+            journal.add(key, Outcome(**row, unscored=bool(explained.unscored)))
+            progress.advance(1)
+    journal.save()
 
 
 def _records(rows: Table | EveryPicture, journal: Journal, least: float) -> Iterator[list[Any]]:

@@ -8,12 +8,14 @@ import glob
 import json
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.errors import PipelineError
+from pipeline.runs.arguments import Question
 from pipeline.system.files import PARTIAL, second_writer
 
 SAVE_SECONDS = 1.0
@@ -29,11 +31,10 @@ COMMIT;
 """
 
 
-class Question(NamedTuple):
+class Task(NamedTuple):
     key: bytes
     picture: int
-    text: str
-    choices: Sequence[str]
+    question: Question
 
 
 class Outcome(NamedTuple):
@@ -49,13 +50,13 @@ class Journal:
         """An unfinished query would keep the file locked, so the long ones use `reading`."""
         self._connection, self._reading, self._saved = connection, reading, time.monotonic()
 
-    def plan(self, rows: Iterable[Question | str]) -> tuple[list[int], int]:
+    def plan(self, rows: Iterable[Task | str]) -> tuple[list[int], int]:
         """Take each row's question, or its error. Return the pictures and the number of questions
         that are still to do."""
         records = (
             (None, None, None, None, row)
             if isinstance(row, str)
-            else (*row[:3], json.dumps(row.choices), None)
+            else (row.key, row.picture, row.question.text, json.dumps(row.question.choices), None)
             for row in rows
         )
         execute = self._connection.execute
@@ -73,18 +74,19 @@ class Journal:
         query = "SELECT count(*) FROM asked JOIN answers USING (key)"
         return int(self._connection.execute(query).fetchone()[0])
 
-    def waiting(self) -> Iterator[Question]:
-        """Picture by picture."""
-        for key, picture, text, choices in self._reading.execute("SELECT * FROM waiting"):
-            yield Question(key, picture, text, json.loads(choices))
+    def waiting(self) -> Iterator[Iterator[tuple[bytes, Question]]]:
+        """Each picture's questions in turn, with their keys."""
+        for _, rows in groupby(self._reading.execute("SELECT * FROM waiting"), lambda row: row[1]):
+            yield ((key, Question(text, json.loads(choices))) for key, _, text, choices in rows)
 
     def add(self, key: bytes, outcome: Outcome) -> None:
         self._connection.execute("REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?)", (key, *outcome))
+        if time.monotonic() - self._saved >= SAVE_SECONDS:
+            self.save()
 
-    def save(self, now: bool = False) -> None:
-        if now or time.monotonic() - self._saved >= SAVE_SECONDS:
-            self._connection.commit()
-            self._saved = time.monotonic()
+    def save(self) -> None:
+        self._connection.commit()
+        self._saved = time.monotonic()
 
     def outcomes(self) -> Iterator[Outcome]:
         """For each row, in order."""

@@ -13,8 +13,10 @@ from eval.asking import reply
 from pipeline.encoders.images import BadImageError, picture_of
 from pipeline.encoders.sources import MAX_FILE_BYTES, content_key
 from pipeline.errors import PipelineError
+from pipeline.runs.arguments import checked, job_for
+from pipeline.runs.encoding import Features
 from pipeline.runs.heat import GRADIENT, Heat, data_address
-from pipeline.runs.predictor import Seen, TrainedRun
+from pipeline.runs.predictor import TrainedRun
 
 REMEMBERED_PICTURES, PREVIEW, MAP = 64, 1024, 96
 
@@ -35,7 +37,7 @@ class Asked(NamedTuple):
 class Desk:
     def __init__(self, model: TrainedRun, name: str, min_confidence: float) -> None:
         self._model, self.min_confidence = model, min_confidence
-        self._seen: OrderedDict[str, Seen] = OrderedDict()
+        self._seen: OrderedDict[str, Features] = OrderedDict()
         self._thread = ThreadPoolExecutor(1)
         self.health = {"status": "ok", "run": name, "answers": len(model.vocabulary.answers)}
         # Whatever is loaded on first use is loaded now, and a run that cannot answer is refused.
@@ -62,9 +64,8 @@ class Desk:
         if key not in self._seen:
             raise ForgottenError("The server does not hold that picture. Send it again.")
         self._seen.move_to_end(key)
-        (found,) = self._model.answer(
-            [self._seen[key]], [asked.question], [asked.choices], asked.top
-        )
+        question = checked(asked.question, asked.choices)
+        (found,) = self._model.answer([(self._seen[key], question)], asked.top)
         result = reply(found, asked.min_confidence)
         if asked.explain and found.attention is not None:
             heat = Heat.of(found.attention)
@@ -76,7 +77,7 @@ class Desk:
     def _encoded(self, content: bytes) -> str:
         key = content_key(content)
         if key not in self._seen:
-            (seen,) = self._model.see([content])
+            (seen,) = self._model.encode([job_for(content)])
             if isinstance(seen, str):
                 raise PipelineError(f"Cannot use the image: {seen}.")
             self._seen[key] = seen

@@ -6,17 +6,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
-from PIL import Image
 
 from pipeline.encoders.images import BadImageError, picture_of
-from pipeline.encoders.sources import read_image
+from pipeline.encoders.sources import Reader, Source
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
 from pipeline.questions.tokens import tokenize
 from pipeline.runs.answering import ABSENT, Scored, Voice, chances, not_finite
+from pipeline.runs.arguments import Picture, job_for
 from pipeline.runs.outputs import own_output
-
-Picture = str | os.PathLike[str] | Image.Image
 
 
 class Answer(dict):
@@ -45,21 +43,27 @@ class Explanation(NamedTuple):
     error: str | None = None
     spec: Extraction | None = None  # how the picture was decoded
 
-    def as_row(self) -> dict[str, Any]:
+    def as_row(self, min_confidence: float = 0.0) -> dict[str, Any]:
         scored = [answer for answer in self.answers if answer.answer not in self.unscored]
         best, second, *_ = [*scored, Answer(), Answer()]
-        row = {"prediction": best.get("answer"), "confidence": best.get("probability")}
+        confidence = best.get("probability")
+        if confidence is not None and confidence < min_confidence:
+            best = second = Answer()
+        row = {"prediction": best.get("answer"), "confidence": confidence}
         return row | {"runner_up": second.get("answer"), "error": self.error}
 
     def plot(self, image: Picture, path: str | os.PathLike[str]) -> None:
         """Draw the maps over `image`, the picture that was asked about, into a file."""
         from pipeline.runs.plot import draw
 
+        name, given, *_ = job_for(image)
         try:
-            given = image if isinstance(image, Image.Image) else read_image(Path(image))
+            if isinstance(given, BadImageError):
+                raise given
+            given = Reader().read(given) if isinstance(given, Source) else given
             picture = picture_of(given, self.spec)
         except BadImageError as error:
-            raise PipelineError(f"Cannot use the image {image}: {error}.") from None
+            raise PipelineError(f"Cannot use the image {name}: {error}.") from None
         with own_output(Path(path), "a plot", "--plot"):
             draw(Path(path), picture, self)
 

@@ -1,49 +1,38 @@
 """A trained run as the one predictor: over a store's features, or over pictures themselves."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import pyarrow as pa
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 
+from pipeline.encoders.decoding import Job
 from pipeline.encoders.encoder import Encoder
-from pipeline.encoders.images import BadImageError, pixels_of
-from pipeline.encoders.sources import read_image
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
 from pipeline.questions.table import TEXTS
-from pipeline.questions.tokens import question_problem
+from pipeline.runs import arguments
 from pipeline.runs.answering import Voice, batch_limits, plan_for, score_batches
+from pipeline.runs.arguments import Choices, Picture, Question
+from pipeline.runs.encoding import Features, encode_pictures
 from pipeline.runs.examples import Examples
-from pipeline.runs.explanation import Answer, Explanation, Picture, explanations
+from pipeline.runs.explanation import Answer, Explanation, explanations
 from pipeline.runs.folder import Run, Saved
 from pipeline.runs.frozen import Frozen
 from pipeline.runs.pack import read_pack
 from pipeline.runs.sources import Encoded, Images, Source
 from pipeline.runs.trust import require_trust
 from pipeline.runs.weights import backbone_weights, best_model
-from pipeline.scoring.answer_text import answer_class
-from pipeline.store.coding import Coded, encode
 from pipeline.system.console import silenced
 from pipeline.system.devices import choose_device
-from pipeline.system.prefetch import map_tensors
 
-Choices = Sequence[str] | Sequence[Sequence[str]] | None
-PICTURES_TOGETHER = 4
-UNSEEN = Coded(torch.empty(0), None)  # the features for a model that does not look
-
-
-class Seen(NamedTuple):
-    """One picture, ready for any number of questions: its features under each of the encoders."""
-
-    features: tuple[Coded, ...]
+Key = TypeVar("Key")
 
 
 class TrainedRun:
@@ -120,37 +109,80 @@ class TrainedRun:
             for spec, runs in zip(self.specs, users, strict=True)
         ]
 
-    def see(self, pictures: Sequence[Picture | bytes]) -> list[Seen | str]:
-        """Each picture's features, rounded as in a store; or the reason why it cannot be used."""
-        specs, results = self.specs, list[Seen | str]()
-        for start in range(0, len(pictures), PICTURES_TOGETHER):
-            decoded = [_decoded(one, specs) for one in pictures[start : start + PICTURES_TOGETHER]]
-            good = [pixels for pixels in decoded if not isinstance(pixels, str)]
-            coded = map(_coded, self.encoders, zip(*good, strict=True)) if good else ()
-            seen = map(Seen, zip(*coded, strict=True))
-            results += [pixels if isinstance(pixels, str) else next(seen) for pixels in decoded]
-        return results
+    def encode(self, pictures: Sequence[Job]) -> Generator[Features | str, None, None]:
+        """In order: each picture's features, or why it cannot be used."""
+        return encode_pictures(pictures, self.specs, self.encoders)
 
-    def answer(
-        self,
-        seen: Sequence[Seen],
-        questions: Sequence[str],
-        choices: Sequence[Sequence[str]] | None = None,
-        top: int = 5,
-    ) -> list[Explanation]:
-        """For pairs that have been checked. Repeat one `Seen` for questions on one picture."""
-        if not questions:
+    def answer(self, asked: Sequence[tuple[Features, Question]], top: int) -> list[Explanation]:
+        """Questions that are given one and the same `Features` share the work on them."""
+        if not asked:
             return []
-        keys, listed = [str(id(one)) for one in seen], choices or [[]] * len(questions)
-        listed = [*map(_once_each, listed)]
-        images = Images.of(keys, keys, np.arange(len(keys)))
-        table = pa.table({"question": questions, "choices": pa.array(listed, TEXTS)})
-        sources = []
+        keys = [str(id(features)) for features, _ in asked]
+        images, sources = Images.of(keys, keys, np.arange(len(keys))), []
+        texts, choices = zip(*(question for _, question in asked), strict=True)
+        table = pa.table({"question": texts, "choices": pa.array(choices, TEXTS)})
         for run, _ in self.members:
             at = self.specs.index(run.manifest.identity)  # type: ignore[arg-type]
-            sources.append((images, Encoded({str(id(s)): s.features[at] for s in seen}), ()))
+            sources.append((images, Encoded({str(id(f)): f[at] for f, _ in asked}), ()))
         with silenced():
             return self.explain_rows(self.voices(table, sources), np.arange(len(keys)), top)
+
+    def answer_by_picture(
+        self, pictures: Sequence[Job], questions: Iterable[Iterable[tuple[Key, Question]]], top: int
+    ) -> Generator[tuple[Key, Explanation], None, None]:
+        """The one loop over new pictures: each is encoded once, and only a few are held.
+
+        `questions` has each picture's in turn, under the keys that their answers come back with.
+        """
+        most_questions, most_pictures = min(batch_limits(m, self.device) for m in self.models)
+        if self.device.type == "cpu":  # the encoder's threads work only a few batches ahead
+            most_pictures = min(most_pictures, 4 * torch.get_num_threads())
+        keys, held = list[Key](), list[tuple[Features, Question]]()
+
+        def flush() -> Iterable[tuple[Key, Explanation]]:
+            answered = list(zip(keys, self.answer(held, top), strict=True))
+            keys.clear()
+            held.clear()
+            return answered
+
+        with closing(self.encode(pictures)) as encoded:
+            each = zip(pictures, encoded, questions, strict=True)
+            for count, (picture, features, asked) in enumerate(each, 1):
+                for key, question in asked:
+                    if isinstance(features, str):
+                        error = f"Cannot use the image {picture.name}: {features}."
+                        yield key, Explanation(question.text, error=error)
+                        continue
+                    keys.append(key)
+                    held.append((features, question))
+                    if len(held) >= most_questions:
+                        yield from flush()
+                if count % most_pictures == 0:
+                    yield from flush()
+        yield from flush()
+
+    def answer_rows(
+        self,
+        pictures: Sequence[Job],
+        picture_of: Iterable[int],
+        questions: Iterable[object],
+        choices: Iterable[object],
+        top: int = 2,
+    ) -> Generator[tuple[int, Explanation], None, None]:
+        """Each row's number and answers, or its `error`; in the order of `pictures`, not of rows.
+
+        `picture_of` gives each row's place among `pictures`. Those that no row has are not read.
+        """
+        asked: dict[int, list[tuple[int, Question]]] = {}
+        for row, (at, text, listed) in enumerate(zip(picture_of, questions, choices, strict=True)):
+            try:
+                question = arguments.checked(text, listed)
+            except PipelineError as error:
+                yield row, Explanation(str(text), error=str(error))
+            else:
+                asked.setdefault(at, []).append((row, question))
+        used = sorted(asked)
+        yield from self.answer_by_picture([pictures[at] for at in used], map(asked.pop, used), top)
 
     @overload
     def ask(  # type: ignore[overload-overlap]
@@ -175,7 +207,8 @@ class TrainedRun:
     ) -> list[Answer] | list[list[Answer]]:
         """The best answers, best first. Given a list of either, one such list for each pair."""
         answers = [explained.answers for explained in self.explain(image, question, top, choices)]
-        return answers[0] if _is_picture(image) and isinstance(question, str) else answers
+        is_one = arguments.is_one_picture(image) and arguments.is_one_question(question)
+        return answers[0] if is_one else answers
 
     def explain(
         self,
@@ -185,11 +218,14 @@ class TrainedRun:
         choices: Choices = None,
     ) -> list[Explanation]:
         """One explanation for each pair. A single image or question goes with all the others."""
+        if top < 1:
+            raise PipelineError(f"`top` is the number of answers to give, so it cannot be {top}.")
         explained = {}
-        for row, outcome in self._outcomes(image, question, top, choices):
-            if outcome.error:
-                raise PipelineError(outcome.error)
-            explained[row] = outcome
+        with closing(self.answer_rows(*arguments.pairs(image, question, choices), top)) as answered:
+            for row, outcome in answered:
+                if outcome.error:
+                    raise PipelineError(outcome.error)
+                explained[row] = outcome
         return [explained[row] for row in sorted(explained)]
 
     def predict(
@@ -197,77 +233,17 @@ class TrainedRun:
         image: Picture | Sequence[Picture],
         question: str | Sequence[str],
         choices: Choices = None,
+        min_confidence: float = 0.0,
     ) -> list[dict[str, Any]]:
-        """As `ask`, but a bad picture or question only marks its own row."""
-        rows = {row: found.as_row() for row, found in self._outcomes(image, question, 2, choices)}
+        """As `ask`, but a bad picture, question or choice only marks its own row."""
+        self.check_min_confidence(min_confidence)
+        with closing(self.answer_rows(*arguments.pairs(image, question, choices))) as answered:
+            rows = {row: found.as_row(min_confidence) for row, found in answered}
         return [rows[row] for row in sorted(rows)]
 
-    def _outcomes(
-        self, image: Any, question: str | Sequence[str], top: int, choices: Choices
-    ) -> Iterator[tuple[int, Explanation]]:
-        """Picture by picture, so that each is encoded once and few are held."""
-        pictures, questions, listed = _pairs(image, question, choices)
-        rows_of: dict[object, list[int]] = {}
-        for row, (picture, text) in enumerate(zip(pictures, questions, strict=True)):
-            if problem := question_problem(text):
-                yield row, Explanation(text, error=f"Cannot ask '{text[:60]}': {problem}.")
-            else:
-                same = id(picture) if isinstance(picture, Image.Image) else os.fspath(picture)
-                rows_of.setdefault(same, []).append(row)
-        groups, step = list(rows_of.values()), batch_limits(self.network, self.device)[1]
-        for some in (groups[start : start + step] for start in range(0, len(groups), step)):
-            seen_by: dict[int, Seen] = {}
-            for rows, seen in zip(some, self.see([pictures[r[0]] for r in some]), strict=True):
-                if isinstance(seen, Seen):
-                    seen_by |= dict.fromkeys(rows, seen)
-                    continue
-                error = f"Cannot use the image {pictures[rows[0]]}: {seen}."
-                yield from ((row, Explanation(questions[row], error=error)) for row in rows)
-            asked = ([questions[row] for row in seen_by], [listed[row] for row in seen_by])
-            yield from zip(seen_by, self.answer([*seen_by.values()], *asked, top), strict=True)
-
-
-def _once_each(choices: Sequence[str]) -> list[str]:
-    """A choice that is given twice would have its probability halved."""
-    spellings: dict[str, str] = {}
-    for choice in choices:
-        spellings.setdefault(answer_class(choice), choice)
-    return list(spellings.values())
-
-
-def _is_picture(value: object) -> bool:
-    return isinstance(value, str | os.PathLike | Image.Image)
-
-
-def _pairs(image: Any, question: Any, choices: Any) -> tuple[list[Any], list[str], list[list[str]]]:
-    pictures = [image] if _is_picture(image) else list(image)
-    questions = [question] * len(pictures) if isinstance(question, str) else list(question)
-    pictures *= len(questions) if _is_picture(image) else 1
-    if len(pictures) != len(questions):
-        raise PipelineError(f"Got {len(pictures)} images for {len(questions)} questions.")
-    listed = [] if choices is None else list(choices)
-    if not any(isinstance(one, list | tuple) for one in listed):  # one list for every pair
-        listed = [listed] * len(questions)
-    if isinstance(choices, str) or len(listed) != len(questions):
-        raise PipelineError("Give one list of choices, or one such list for each question.")
-    return pictures, questions, [[str(choice) for choice in one or ()] for one in listed]
-
-
-def _decoded(picture: Picture | bytes, specs: Sequence[Extraction]) -> list[NDArray] | str:
-    try:
-        given = picture if isinstance(picture, bytes | Image.Image) else read_image(Path(picture))
-        return [pixels_of(given, spec) for spec in specs]
-    except BadImageError as error:
-        return str(error)
-
-
-def rounded(features: torch.Tensor, spec: Extraction) -> list[Coded]:
-    """Each picture's features, as a store would keep them."""
-    return list(map_tensors(torch.Tensor.cpu, encode(features, spec.storage)).split(1))
-
-
-def _coded(encoder: Encoder | None, pixels: Sequence[NDArray]) -> list[Coded]:
-    return rounded(encoder(np.stack(pixels)), encoder.spec) if encoder else [UNSEEN] * len(pixels)
+    def check_min_confidence(self, least: float) -> None:
+        if not 0 <= least <= 1:
+            raise PipelineError("`min_confidence` takes a number from 0 to 1, such as 0.8 for 80%.")
 
 
 def load_run(

@@ -13,8 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from python_calamine import CalamineWorkbook
 
-from eval.prediction import answering, journal, writers
+from eval.prediction import journal, writers
 from pipeline.encoders.encoder import Encoder
+from pipeline.runs import predictor
 from pipeline.runs.predictor import TrainedRun
 from tests.support.project import COLORS, SMALL, invoke, ok, picture, refused
 
@@ -155,7 +156,7 @@ def test_a_stopped_job_continues_unless_its_answers_are_stale(encoded, monkeypat
         return answer(self, seen, *given, **more)
 
     with monkeypatch.context() as patch:
-        patch.setattr(answering, "batch_limits", lambda *_: (4, 4))
+        patch.setattr(predictor, "batch_limits", lambda *_: (4, 4))
         patch.setattr(TrainedRun, "answer", stopping)
         assert invoke(*EVERY, "--output", "out.csv").exit_code == 130
     assert not Path("out.csv").exists()

@@ -81,8 +81,8 @@ def test_the_command_answers_as_ask_does_and_stops(small):
 
 
 def test_twenty_clients_get_their_own_answers_and_each_picture_is_encoded_once(port, monkeypatch):
-    see, seen = TrainedRun.see, []
-    monkeypatch.setattr(TrainedRun, "see", lambda self, given: seen.append(1) or see(self, given))
+    encode, seen = TrainedRun.encode, []
+    monkeypatch.setattr(TrainedRun, "encode", lambda run, jobs: seen.append(1) or encode(run, jobs))
     with ThreadPoolExecutor(20) as clients:
         pictures = (Path(f"images/{n % 6}.png") for n in range(60))
         replies = clients.map(lambda image: send(port, image=image, question=COLOR), pictures)
