@@ -2,6 +2,7 @@ import os
 import shutil
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support import checkpoints
@@ -37,6 +38,13 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs ../shared")
     return SHARED
+
+
+@pytest.fixture
+def float32(monkeypatch):
+    """A processor without bfloat16, on which every run computes in float32."""
+    for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"):
+        monkeypatch.setattr(torch.cpu, name, lambda: False)
 
 
 @pytest.fixture(autouse=True)

@@ -70,7 +70,9 @@ def test_a_run_keeps_its_split_its_pixels_and_its_store(expected, name, options)
 
 @pytest.mark.parametrize("expected", [RELEASED / "format-3.zip"], indirect=True)
 @pytest.mark.parametrize("run", ["fit/run", "model.vqa"])
-def test_a_run_of_fit_and_its_pack_answer_as_they_did(expected, run):
+def test_a_run_of_fit_and_its_pack_answer_as_they_did(expected, run, float32):
+    # Its expected.json was written in bfloat16. These are that release's answers in float32.
+    frozen = {"green": 0.346075, "blue": 0.285563, "no": 0.210212, "red": 0.158150}
     answers = ok("ask", "images/0.png", "What color is it?", "--run", run)["answers"]
-    assert answers == [pytest.approx(answer, abs=0.01) for answer in expected["fit"]]
+    assert dict(map(dict.values, answers)) == pytest.approx(frozen, abs=1e-4)
     assert ok("eval", "--run", "fit/run")["questions"] == 18

@@ -1,0 +1,82 @@
+"""Release 0.3.0's stores, runs and packs on each pretrained encoder. Never make the archive again.
+
+checkpoints/ has the tiny random networks that they were made from. The runs' large tensors repeat
+after 97 values, so that they compress well, and last.safetensors is left out. expected.json holds
+what that release read and answered, in float32.
+"""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import pipeline
+from tests.support.project import ok
+
+ARCHIVE = Path(__file__).with_name("format-3-pretrained.tar.xz")
+STORES = ("siglip", "clip", "dinov2", "registers", "blip-vqa", "larger")
+RUNS = (*(f"runs/{name}" for name in (*STORES, "relation")), "fit/run")
+PACKS = ("siglip.vqa", "relation.vqa", "fit.vqa")
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture
+def expected(unpacked, tmp_path, float32):
+    shutil.copytree(unpacked, tmp_path, dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+def check_answers(expected, path, frozen_as):
+    model = pipeline.load_run(path, device="cpu")
+    for (image, question, choices), frozen in zip(
+        expected["asked"], expected["answers"][frozen_as], strict=True
+    ):
+        answers = model.ask(image, question, 3, choices)
+        assert answers == [pytest.approx(answer, abs=1e-4) for answer in frozen]
+
+
+@pytest.mark.parametrize("run", [*RUNS, *PACKS])
+def test_it_answers_alone_as_it_did(expected, run):
+    for other in ("checkpoints", *Path().rglob("*.zarr")):
+        shutil.rmtree(other)
+    check_answers(expected, run, run)
+
+
+@pytest.mark.parametrize("name", STORES)
+def test_a_store_opens_whole_and_what_is_added_matches(expected, name):
+    store = f"{name}.zarr"
+    shutil.rmtree("checkpoints")
+    frozen = torch.tensor(expected["features"][store])
+    torch.testing.assert_close(
+        pipeline.FeatureStore(store).read(["0.png", "7.png"]).mean(2), frozen
+    )
+    # The same pixels in another file.
+    Path("images/again.png").write_bytes(Path("images/7.png").read_bytes() + b"\0")
+    added = ok("extract", "--images", "images", "--features", store, "--like", f"runs/{name}")
+    assert (added["extracted"], added["skipped"]) == (1, 12)
+    old, new = pipeline.FeatureStore(store).read(["7.png", "again.png"])
+    assert (old - new).norm() < 1e-3 * old.norm()  # a code may fall on the other side of a step
+    assert ok("eval", "--run", f"runs/{name}")["questions"] == 18
+
+
+@pytest.mark.parametrize("run", ["runs/siglip", "fit/run"])
+def test_a_new_pack_of_an_old_run_has_the_runs_probabilities(expected, run):
+    ok("pack", "--run", run, "--output", "new.vqa")
+    check_answers(expected, "new.vqa", run)
+
+
+@pytest.mark.parametrize("pack", PACKS)
+def test_a_pack_that_lost_its_words_says_so_each_time(expected, pack, capsys):
+    for _ in range(2):
+        pipeline.load_run(pack)
+        assert ("pipeline pack" in capsys.readouterr().err) == (pack != "relation.vqa")
