@@ -135,12 +135,11 @@ class LightModel(Model):
         """A few images at a time, so that their float32 values stay in a CPU's cache."""
         assert batch.features is not None
         codes, parts = batch.features.codes, []
-        step = len(codes) if codes.is_cuda else max(1, CACHED_VALUES // codes[0].numel())
-        for part in batch.features.split(step):
+        cached = max(1, CACHED_VALUES // codes[0].numel())
+        for part in batch.features.split(cached if codes.device.type == "cpu" else len(codes)):
             v = part.decode()
             if self.shape.grid and self.grid and self.grid != self.shape.grid:
-                v = v.unflatten(1, self.shape.grid).permute(0, 3, 1, 2)
-                v = functional.adaptive_avg_pool2d(v, self.grid).flatten(2).mT
+                v = _pool(v, self.shape.grid, self.grid)
             parts.append(prepare(v).to(self.shape.dtype))
         return torch.cat(parts)
 
@@ -149,6 +148,13 @@ class LightModel(Model):
             return attention
         maps = functional.interpolate(attention.unflatten(1, (1, *self.grid)), self.shape.grid)
         return functional.normalize(maps.flatten(1), 1)
+
+
+def _pool(v: Tensor, grid: tuple[int, int], smaller: tuple[int, int]) -> Tensor:
+    """(I, K, C) to (I, fewer, C). mps pools only by whole factors, and leaves others to the CPU."""
+    uneven = v.device.type == "mps" and (grid[0] % smaller[0] or grid[1] % smaller[1])
+    maps = (v.cpu() if uneven else v).unflatten(1, grid).permute(0, 3, 1, 2)
+    return functional.adaptive_avg_pool2d(maps, smaller).flatten(2).mT.to(v.device)
 
 
 def _pooled(side: int) -> int:

@@ -33,15 +33,17 @@ class Locations(nn.Module):
     def calibrate(self, samples: Iterable[Tensor]) -> None:
         """Measure each channel's mean and spread on (locations, C) samples of training images."""
         assert self.shift is not None and self.scale is not None
-        count, sums = 0, self.shift.new_zeros(2, len(self.shift), dtype=torch.float64)
+        # Summed on the host, since mps has no float64.
+        count, sums = 0, torch.zeros(2, len(self.shift), dtype=torch.float64)
         for v in samples:
-            variance, mean = (t.double() for t in torch.var_mean(v.float(), 0, correction=0))
+            variance, mean = (t.cpu().double() for t in torch.var_mean(v.float(), 0, correction=0))
             count, sums = count + len(v), sums + len(v) * torch.stack([mean, variance + mean**2])
         mean, square = sums / count
         variance = (square - mean**2).clamp_min(0)
         # The floor keeps a channel that is silent in the sample from being blown up later.
-        self.scale.copy_(1 / (variance.sqrt() + 0.01 * variance.mean().sqrt() + 1e-12))
-        self.shift.copy_(-mean * self.scale)
+        scale = (1 / (variance.sqrt() + 0.01 * variance.mean().sqrt() + 1e-12)).float()
+        self.scale.copy_(scale)
+        self.shift.copy_((-mean * scale).float())
 
     def spread(self, prepared: Tensor) -> Tensor | float:
         """The typical size of one value of `forward`'s result."""

@@ -178,7 +178,7 @@ class TopDownModel(Model):
 
     def _prepared(self, batch: Batch, q: Tensor) -> Tensor:
         assert batch.features is not None
-        if self.backbone is not None or q.is_cuda:
+        if self.backbone is not None or q.device.type != "cpu":
             return self.locations(self._maps(batch, q), self.shape.dtype)
         # A few images at a time, so that their float32 values never leave a CPU's cache.
         parts = batch.features.split(max(1, CACHED_VALUES // batch.features.codes[0].numel()))

@@ -22,7 +22,7 @@ class RecurrentQuestion(nn.Module):
         """From word vectors (T, d), return h_T (B, 1024): the state at the last real word."""
         questions = words.questions
         padded = questions.pad(w).transpose(0, 1)
-        if w.is_cuda:  # packing needs the lengths on the host, and a graph cannot have them
+        if w.device.type != "cpu":  # packing needs the lengths on the host, which would wait
             last = questions.owner.new_zeros(questions.groups)
             last.scatter_reduce_(0, questions.owner, questions.position, "amax")
             states = self.gru(padded)[0].to(w.dtype)

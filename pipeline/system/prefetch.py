@@ -1,7 +1,7 @@
 """Getting batches to the device before the step asks for them."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -17,9 +17,9 @@ GPU_READERS = 4
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
-    """Apply `function` to every tensor in named tuples of named tuples."""
+    """Apply `function` to every tensor in tuples of tuples, named or not."""
     if isinstance(nest, tuple):
-        return type(nest)(*(map_tensors(function, part) for part in nest))
+        return getattr(nest, "_make", tuple)(map_tensors(function, part) for part in nest)
     return function(nest) if isinstance(nest, Tensor) else nest
 
 
@@ -57,7 +57,8 @@ def prefetched(
 ) -> Generator[Nest, None, None]:
     """Each item's tensors on the device. Only a few are made ahead, so memory stays flat."""
     if device.type != "cuda":
-        return map_ahead(make, items, threads=1, ahead=2)
+        made = map_ahead(make, items, threads=1, ahead=2)
+        return made if device.type == "cpu" else _moved(made, device)
     copying, computing = _copying_stream(device), torch.cuda.current_stream(device)
 
     def send(tensor: Tensor) -> Tensor:
@@ -74,6 +75,13 @@ def prefetched(
         return nest
 
     return map_ahead(load, items, GPU_READERS, 2 * GPU_READERS)
+
+
+def _moved(made: Generator[Nest, None, None], device: torch.device) -> Generator[Nest, None, None]:
+    """On the caller's thread, since mps takes commands from one thread at a time."""
+    with closing(made):
+        for nest in made:
+            yield map_tensors(lambda tensor: tensor.to(device), nest)
 
 
 @cache
