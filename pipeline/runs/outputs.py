@@ -3,6 +3,7 @@
 A hidden list beside the outputs has the checksum and the subject of each.
 """
 
+import glob
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from pipeline.errors import PipelineError
-from pipeline.system.files import file_hash, replacing, write_json
+from pipeline.system.files import LOCK, PARTIAL, exclusive, file_hash, replacing, write_json
 
 LIST = ".pipeline-outputs.json"
 
@@ -68,7 +69,26 @@ def own_output(path: Path, subject: str, option: str = "--output") -> Iterator[N
 @contextmanager
 def writing(path: Path, subject: str) -> Iterator[Path]:
     """Yield a scratch path that then replaces `path`, which has been checked. However the process
-    ends, what lies there is whole, and known as ours."""
-    with replacing(path) as partial:
-        yield partial
-        record_output(path, subject, partial)
+    ends, what lies there is whole, and known as ours.
+
+    `subject` reads like "a report on runs/default".
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _only_writer(path):
+        for abandoned in path.parent.glob(f".{glob.escape(path.name)}.[0-9]*{PARTIAL}"):
+            if abandoned.stem.removeprefix(f".{path.name}.").isdecimal():
+                abandoned.unlink()
+        with replacing(path) as partial:
+            yield partial
+            record_output(path, subject, partial)
+
+
+@contextmanager
+def _only_writer(path: Path) -> Iterator[None]:
+    lock = path.with_name(f".{path.name}{LOCK}")
+    with exclusive(lock, path):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # on Windows, releasing the lock removes it
+                lock.unlink()

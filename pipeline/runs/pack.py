@@ -13,19 +13,24 @@ from pipeline.errors import PipelineError
 from pipeline.runs import manifest as manifests
 from pipeline.runs.folder import BACKBONE, BEST, PIECES, PRIOR, SENTENCES, TEXT, WORD_VECTORS, Run
 from pipeline.runs.manifest import Division, Manifest
-from pipeline.runs.outputs import own_output
+from pipeline.system.console import say
+from pipeline.system.signals import uninterrupted
 from pipeline.system.tensors import (
     QUICK,
     Tensors,
     load_tensors,
     prefixed,
     quick_hash,
-    save_tensors,
     under,
+    write_tensors,
 )
 
-KIND, FORMAT, SUBJECT = "vqa-pipeline pack", 1, "a pack"
+KIND, FORMAT = "vqa-pipeline pack", 2
 MEND = "Copy it again, or make it again with `pipeline pack`."
+LOST_WORDS = (
+    "was made by release 0.3.0, which left the model's words out, so it answers worse than its "
+    "run. It must be packed again from the run: pipeline pack --run RUN --output FILE"
+)
 
 
 class Member(msgspec.Struct):
@@ -65,42 +70,45 @@ class Packed:
     def vocabulary(self) -> dict[str, list[str]]:
         return self._member.vocabulary
 
+    @property
+    def has_lost_words(self) -> bool:
+        """Format 1 blanked the words of a model that reads sentences, which has their vectors."""
+        return not any(self._member.vocabulary["words"])
 
-def read_pack(path: Path) -> tuple[list[tuple[Packed, float]], float | None]:
+
+def read_pack(path: Path, mapped: bool = True) -> tuple[list[tuple[Packed, float]], float | None]:
     """The members with their weights, and the temperature of their sum."""
     try:
-        with safe_open(path, "pt") as file:
+        with uninterrupted(), safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
         heading = json.loads(metadata["note"])
         if heading["kind"] != KIND or not metadata["checksum"].startswith(QUICK):
             raise ValueError
         if heading["format"] > FORMAT:
             raise PipelineError(f"{path} was packed by a later release. Upgrade vqa-pipeline.")
-        tensors, contents = (
-            load_tensors(path, MEND, mapped=True)[0],
-            msgspec.convert(heading, Contents),
-        )
+        tensors, contents = load_tensors(path, MEND, mapped)[0], msgspec.convert(heading, Contents)
         members = [(Packed(path, member, tensors), member.weight) for member in contents.members]
     except (SafetensorError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise PipelineError(
             f"{path} is not a pack, or is damaged or cut short. {MEND} For a run, give its folder."
         ) from None
+    if any(packed.has_lost_words for packed, _ in members):
+        say(f"WARNING: {path} {LOST_WORDS}")
     return members, contents.temperature
 
 
 def write_pack(run: Run, path: Path) -> None:
-    with own_output(path, SUBJECT):
-        tensors, members, prefixes = Tensors(), [], dict[str, str]()
-        for member, weight in run.members:
-            described, files = manifests.encode(_anonymous(member)), {}
-            for name, (part, note) in _needed(member).items():
-                # Members often have one encoder, which is then kept once.
-                prefix = prefixes.setdefault(quick_hash(part), f"{len(prefixes)}/")
-                tensors |= prefixed(prefix, part)
-                files[name] = (prefix, note)
-            members.append(Member(described, weight, _vocabulary(member), files))
-        contents = Contents(KIND, FORMAT, run.average.temperature if run.average else None, members)
-        save_tensors(path, tensors, json.dumps(msgspec.to_builtins(contents)))
+    tensors, members, prefixes = Tensors(), [], dict[str, str]()
+    for member, weight in run.members:
+        described, files = manifests.encode(_anonymous(member)), {}
+        for name, (part, note) in _needed(member).items():
+            # Members often have one encoder, which is then kept once.
+            prefix = prefixes.setdefault(quick_hash(part), f"{len(prefixes)}/")
+            tensors |= prefixed(prefix, part)
+            files[name] = (prefix, note)
+        members.append(Member(described, weight, member.vocabulary(), files))
+    contents = Contents(KIND, FORMAT, run.average.temperature if run.average else None, members)
+    write_tensors(path, tensors, json.dumps(msgspec.to_builtins(contents)))
 
 
 def _needed(run: Run) -> dict[str, tuple[Tensors, str]]:
@@ -119,14 +127,6 @@ def _needed(run: Run) -> dict[str, tuple[Tensors, str]]:
     if has.model.answer_vectors and (has.sentence_units or has.has_pieces):
         files[WORD_VECTORS] = {"answers": run.tensors(WORD_VECTORS)[0]["answers"]}, ""
     return files
-
-
-def _vocabulary(run: Run) -> dict[str, list[str]]:
-    """A model that reads whole sentences has no use for the training questions' words."""
-    vocabulary = run.vocabulary()
-    return vocabulary | (
-        {"words": [""] * len(vocabulary["words"])} if run.manifest.sentence_units else {}
-    )
 
 
 def _anonymous(run: Run) -> Manifest:

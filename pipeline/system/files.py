@@ -117,14 +117,20 @@ def locked(folder: Path) -> Iterator[None]:
     if folder.exists() and not folder.is_dir():
         raise PipelineError(f"{folder} is a file, and a folder is needed. Choose another path.")
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / LOCK, blocking=False)
+    with exclusive(folder / LOCK, folder):
+        for leftover in folder.glob(f".*{PARTIAL}"):
+            leftover.unlink()
+        yield
+
+
+@contextmanager
+def exclusive(file: Path, guarded: Path) -> Iterator[None]:
+    lock = FileLock(file, blocking=False)
     try:
         lock.acquire()
     except Timeout:
-        raise second_writer(folder) from None
+        raise second_writer(guarded) from None
     try:
-        for leftover in folder.glob(f".*{PARTIAL}"):
-            leftover.unlink()
         yield
     finally:
         lock.release()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pipeline.errors import PipelineError
 from pipeline.system.files import replacing
+from pipeline.system.signals import uninterrupted
 
 Tensors = dict[str, Tensor]
 
@@ -70,14 +71,24 @@ def serialize(tensors: Mapping[str, Tensor], note: str = "") -> bytes:
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "") -> None:
     """The file carries a checksum of its tensors and its note."""
-    with replacing(path) as partial, partial.open("wb") as file:
+    with replacing(path) as partial:
+        write_tensors(partial, tensors, note)
+
+
+def write_tensors(scratch: Path, tensors: Mapping[str, Tensor], note: str) -> None:
+    with scratch.open("wb") as file:
         file.writelines(_pieces(tensors, note))
 
 
 def _mapped(path: Path) -> tuple[Tensors, dict[str, str]]:
-    with safe_open(path, "pt") as file:
+    with uninterrupted(), safe_open(path, "pt") as file:
         names = file.keys()
         return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+
+
+def _loaded(content: bytes) -> Tensors:
+    with uninterrupted():
+        return load(content)
 
 
 def load_tensors(path: Path, mend: str, mapped: bool = False) -> tuple[Tensors, str]:
@@ -100,7 +111,7 @@ def checked_tensors(
 ) -> Tensors:
     """Frozen weights, against either kind of hash. A path is mapped, and so never copied."""
     try:
-        tensors = _mapped(source)[0] if isinstance(source, Path) else load(source())
+        tensors = _mapped(source)[0] if isinstance(source, Path) else _loaded(source())
     except (SafetensorError, FileNotFoundError) as error:
         raise DamagedFileError(f"{name} is missing or damaged. {mend}") from error
     if not has_hash(tensors, expected_hash):

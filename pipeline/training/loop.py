@@ -24,12 +24,12 @@ from pipeline.settings import MODELS
 from pipeline.system.console import Progress, say
 from pipeline.system.devices import release_freed_memory
 from pipeline.system.prefetch import prefetched, using_threads
+from pipeline.system.signals import deferred_signals
 from pipeline.training.checkpoint import State
 from pipeline.training.cuda_graph import GraphedStep
 from pipeline.training.defaults import threads_for
 from pipeline.training.distributed import Ranks
 from pipeline.training.messages import announce, last_accuracy
-from pipeline.training.signals import deferred_signals
 from pipeline.training.targets import Targets, TrainBatch
 from pipeline.training.validation import UNVALIDATED, Validation
 
@@ -60,7 +60,9 @@ class Trainer:
         torch.manual_seed(self.recipe.seed)
         network = fresh_model(run, ranks.device)
         self.state = State(run, network, self._prepare, ranks)
-        self.replica = ranks.wrap(network, all_used=run.manifest.model.model in MODELS)
+        replica = ranks.wrap(network, all_used=run.manifest.model.model in MODELS)
+        # No bound method: with that cycle, a finished trainer would stay in memory.
+        self.backward = partial(_backward, network, replica, self.targets, ranks)
         graphed = ranks.device.type == "cuda" and ranks.count == 1 and network.graphable
         self._learn = GraphedStep(self.backward, ranks.device) if graphed else self.backward
         self._saved, self._began, self._caught = -math.inf, 0.0, list[int]()
@@ -114,15 +116,6 @@ class Trainer:
         batch = self.examples.batch(share if len(share) else rows[:1])
         scale = self.ranks.count / len(rows)  # DDP takes the mean over ranks
         return TrainBatch(batch, self.targets.wanted(share, scale))
-
-    def backward(self, given: TrainBatch) -> torch.Tensor:
-        """Leave the gradient of the global batch's mean loss. Return that batch's summed loss."""
-        network = self.state.network.train()
-        network.zero_grad()
-        logits = apply(self.replica, network.shape, given.batch).logits
-        loss = self.targets.loss(logits, given.wanted)
-        (loss * given.wanted.scale).backward()
-        return self.ranks.total(loss.detach().to(_exact(loss.device)))
 
     def _update(self, step: int) -> None:
         recipe, state = self.recipe, self.state
@@ -209,6 +202,16 @@ class Trainer:
                 f"checkpoint in {self.run.path}, if there is one, is kept. Start a new --run with "
                 f"a --set learning_rate below {self.recipe.learning_rate:g}."
             )
+
+
+def _backward(
+    network: Model, replica: torch.nn.Module, targets: Targets, ranks: Ranks, given: TrainBatch
+) -> torch.Tensor:
+    """Leave the gradient of the global batch's mean loss. Return that batch's summed loss."""
+    network.train().zero_grad()
+    loss = targets.loss(apply(replica, network.shape, given.batch).logits, given.wanted)
+    (loss * given.wanted.scale).backward()
+    return ranks.total(loss.detach().to(_exact(loss.device)))
 
 
 def _exact(device: torch.device) -> torch.dtype:

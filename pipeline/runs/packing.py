@@ -1,0 +1,60 @@
+"""Making a pack, which takes its name only once it has answered as its run does."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from pipeline.errors import PipelineError
+from pipeline.runs.folder import Run
+from pipeline.runs.outputs import check_output, writing
+from pipeline.runs.pack import read_pack, write_pack
+from pipeline.runs.predictor import TrainedRun
+from pipeline.text.vocabulary import Vocabulary
+
+SUBJECT = "a pack"
+TOLERANCE = 1e-4  # in any answer's probability
+QUESTIONS, WORDS = 12, 8
+NEW_WORD = "marzipans"  # as a word and as a choice, it takes the paths for what was never trained
+
+
+def make_pack(run: Run, path: Path, device: torch.device, trust_code: bool = False) -> int:
+    """Return the number of questions on which it was checked."""
+    check_output(path, SUBJECT)
+    original = TrainedRun.of(run, device, trust_code)
+    questions, choices = _probes(original.vocabulary)
+    with writing(path, SUBJECT) as partial:
+        write_pack(run, partial)
+        expected = _probabilities(original, questions, choices)
+        del original
+        # Copied, since Windows cannot rename a file that is mapped.
+        members, temperature = read_pack(partial, mapped=False)
+        found = _probabilities(TrainedRun(members, device, temperature, True), questions, choices)
+        gap = max(abs(expected.get(key, 0) - found.get(key, 0)) for key in expected | found)
+        if not gap <= TOLERANCE:
+            raise PipelineError(
+                f"The pack would not answer as {run.path} does: a probability differs by "
+                f"{gap:.2g}. Nothing was written. Hand over the run's folder, which answers alone."
+            )
+    return len(questions)
+
+
+def _probes(vocabulary: Vocabulary) -> tuple[list[str], list[list[str]]]:
+    """Made of the run's own words, so that a run can be packed without its data."""
+    words = np.random.default_rng(0).choice([*vocabulary.words[1:], NEW_WORD], (QUESTIONS, WORDS))
+    questions = [f"{' '.join(word[:40] for word in some)}?" for some in words.tolist()]
+    questions[-1] = f"{NEW_WORD} {questions[-1]}"
+    return questions, [[]] * (QUESTIONS - 1) + [[*vocabulary.answers[:3], NEW_WORD]]
+
+
+def _probabilities(
+    model: TrainedRun, questions: list[str], choices: list[list[str]]
+) -> dict[tuple[int, str], float]:
+    patches = Image.fromarray(np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8))
+    every = len(model.vocabulary.answers) + 1
+    return {
+        (number, answer.answer): answer.probability
+        for number, explained in enumerate(model.explain(patches, questions, every, choices))
+        for answer in explained.answers
+    }
