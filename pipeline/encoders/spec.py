@@ -17,8 +17,9 @@ Storage = Literal["uint8", "float16"]
 
 IMAGENET_MEAN, IMAGENET_SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # Rules that give other pixels for the same file need another number. Those of number 1 scale each
-# deep picture by its own extremes, and pass over colour profiles.
-PIXEL_RULES = 2
+# deep picture by its own extremes, and pass over colour profiles. Those of 1 and 2 take the first of
+# several frames or pages, and stretch a deep PPM to its header's maximum.
+PIXEL_RULES = 3
 
 
 class Extraction(msgspec.Struct, frozen=True, kw_only=True, tag="extraction", tag_field="source"):
@@ -37,6 +38,7 @@ class Extraction(msgspec.Struct, frozen=True, kw_only=True, tag="extraction", ta
     decode: Literal["full", "reduced"] = "full"
     pixel_rules: int = PIXEL_RULES
     range: Range | None = None  # black and white in deep pictures; None until there is one
+    window: Literal["file", "range"] | None = None  # of scans with their own; None until decided
     resampling: str = "bilinear"
     mean: Colour = IMAGENET_MEAN
     spread: Colour = IMAGENET_SPREAD
@@ -50,6 +52,7 @@ class Extraction(msgspec.Struct, frozen=True, kw_only=True, tag="extraction", ta
     # Only recorded, int8 apart: the floating-point formats round the same features.
     precision: Precision = "fp32"
     managed: bool = False  # whether a picture had a colour profile that matters, or further bands
+    needs_rules_3: bool = False  # whether a picture would differ under rules 2
     weights_source: str | None = None
     weights_stamp: str | None = None  # while a checkpoint's files keep it, they are not read again
 
@@ -90,6 +93,7 @@ def describe(identity: Identity) -> dict[str, Any]:
     described.pop("detector", None)  # a sketch, which is never compared by equality
     if isinstance(identity, Extraction):
         del described["managed"], described["weights_source"], described["weights_stamp"]
+        del described["needs_rules_3"]
         described["precision"] = "int8" if identity.precision == "int8" else "floating point"
         described["range"] = identity.range and range_text(identity.range)
         for key in ("calibration", "config"):
@@ -113,10 +117,14 @@ def mismatch(trained: Identity, offered: Identity) -> str:
         # How a kind of picture is treated matters only if both sides may have had some.
         if trained.awaits_range or offered.awaits_range:
             given["range"] = has["range"]
-        if any(one.awaits_range and not one.managed for one in (trained, offered)):
+        if None in (trained.window, offered.window):
+            given["window"] = has["window"]
+        older, newer = sorted((trained, offered), key=lambda one: one.pixel_rules)
+        needed = 3 if newer.needs_rules_3 else 2 if newer.managed or newer.range else 1
+        if needed <= older.pixel_rules:
             given["pixel_rules"] = has["pixel_rules"]
         option = "--like RUN"
-        if trained.range and given | {"range": has["range"]} == has:
+        if trained.range and trained.window != "file" and given | {"range": has["range"]} == has:
             option = f"--range {has['range']}"
         mend = f"Extract into a new --features path with {option}, or train another --run."
     changed = differences(has, given)
