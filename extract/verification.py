@@ -6,9 +6,8 @@ from typing import Any
 from pipeline.encoders.spec import Extraction
 from pipeline.store.catalogue import read_index, read_records, record_name
 from pipeline.store.folder import Folder
-from pipeline.store.layout import GROUP, INDEX, TEXT, WEIGHTS, Layout, examine_layout, read_layout
-from pipeline.store.reader import stored_text, stored_weights
-from pipeline.system.tensors import DamagedFileError
+from pipeline.store.layout import GROUP, INDEX, examine_layout, read_layout
+from pipeline.store.reader import damaged_weights
 
 
 def verify_store(store: Folder, drop_damaged: bool = False) -> dict[str, Any]:
@@ -33,7 +32,9 @@ def _verify(store: Folder) -> tuple[dict[str, Any], list[int]]:
     damaged += [f"{name} is missing or changed" for name in unsound]
     if index is None:
         damaged.append(f"{INDEX} is missing or unreadable")
-    damaged += [f"{name} is missing or fails its checksum" for name in _bad_weights(store, layout)]
+    if isinstance(layout.identity, Extraction):
+        weights = damaged_weights(store, layout.identity)
+        damaged += [f"{name} is missing or fails its checksum" for name in weights]
     stored = {key for record in records.values() for key in record.keys}
     unfinished = sum(entry.key not in stored for entry in (index or {}).values())
     result = {
@@ -44,14 +45,3 @@ def _verify(store: Folder) -> tuple[dict[str, Any], list[int]]:
         "unfinished": unfinished,
     }
     return result, list(bad_shards)
-
-
-def _bad_weights(store: Folder, layout: Layout) -> list[str]:
-    bad = []
-    if isinstance(layout.identity, Extraction):
-        for name, load in ((WEIGHTS, stored_weights), (TEXT, stored_text)):
-            try:
-                load(store, layout.identity)
-            except DamagedFileError:
-                bad.append(name)
-    return bad

@@ -65,7 +65,7 @@ def _content(job: Job, spec: Extraction) -> bytes | Image.Image:
     if job.key and isinstance(content, bytes):
         if content_key(content) != job.key:
             raise BadImageError("changed while being extracted; run the command again")
-        if spec.awaits_range and traits_of(content).deep:
+        if spec.awaits_range and traits_of(content, spec.pixel_rules).deep:
             pixels_of(content, spec)  # damage is the likelier reason
             raise BadImageError("the store has no range for it yet; run the command again")
     return content

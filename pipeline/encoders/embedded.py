@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.encoders.images import looks_like_picture
+from pipeline.encoders.formats import looks_like_picture
 
 UNREADABLE = (OSError, ValueError, IndexError, pa.ArrowException)
 ROWS_AT_ONCE, SNIFFED = 8, 16
@@ -21,13 +21,13 @@ def table_shape(path: str) -> tuple[int, int]:
         return table.metadata.num_rows, len(_picture_columns(table))
 
 
-def row_group(path: str, column: int, row: int) -> tuple[range, Iterator[bytes | None]]:
+def row_group(path: str, column: int, row: int) -> tuple[range, Iterator[list[bytes]]]:
     """The rows from the start of the group that holds `row`, and their pictures."""
     with Path(path).open("rb") as file:
         table = _open(file)
         metadata, name = table.metadata, _picture_columns(table)[column]
 
-    def cells(group: int) -> Iterator[bytes | None]:
+    def cells(group: int) -> Iterator[list[bytes]]:
         with Path(path).open("rb") as file:
             yield from _cells(_open(file, metadata), name, [group])
 
@@ -50,7 +50,7 @@ def _picture_columns(table: pq.ParquetFile) -> list[str]:
     for field in table.schema_arrow:
         if _holds_bytes(field.type):
             cells = chain.from_iterable(_cells(table, field.name, [group]) for group in groups)
-            if any(map(looks_like_picture, islice(filter(None, cells), SNIFFED))):
+            if any(map(looks_like_picture, islice(chain.from_iterable(cells), SNIFFED))):
                 names.append(field.name)
     return names
 
@@ -63,13 +63,14 @@ def _holds_bytes(kind: pa.DataType) -> bool:
     return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
-def _cells(table: pq.ParquetFile, name: str, groups: list[int]) -> Iterator[bytes | None]:
+def _cells(table: pq.ParquetFile, name: str, groups: list[int]) -> Iterator[list[bytes]]:
     for batch in table.iter_batches(ROWS_AT_ONCE, groups, [name], use_threads=False):
-        yield from map(_content, batch.column(0).to_pylist())
+        yield from map(_pictures, batch.column(0).to_pylist())
 
 
-def _content(cell: Any) -> bytes | None:
-    """Of a list of pictures, the first."""
+def _pictures(cell: Any) -> list[bytes]:
+    """The different ones: chats list the same picture for each turn."""
     if isinstance(cell, list):
-        return _content(cell[0]) if cell else None
-    return _content(cell["bytes"]) if isinstance(cell, dict) else cell
+        return list(dict.fromkeys(chain.from_iterable(map(_pictures, cell))))
+    content = cell["bytes"] if isinstance(cell, dict) else cell
+    return [content] if content else []

@@ -1,30 +1,28 @@
 """From a picture's bytes to the pixels that an encoder sees. `extract` and `ask` share this."""
 
 import io
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
-from pipeline.encoders import bands, first_rules
+from pipeline.encoders import bands, first_rules, formats
+from pipeline.encoders.bands import Bands, Header, Traits
 from pipeline.encoders.colour import changes_colours, in_srgb
 from pipeline.encoders.depth import eight_bits, range_for, span_of
-from pipeline.encoders.spec import PIXEL_RULES, Extraction, Range
+from pipeline.encoders.formats import BadImageError
+from pipeline.encoders.spec import PIXEL_RULES, Extraction
+from pipeline.system.console import say
 
-MAX_PIXELS = 100_000_000
-MAX_DECODED_BYTES = 1 << 30
 # Above this, a picture is shrunk before it is turned and its colours are converted.
 LARGE_PIXELS = 2_000_000
 # Named, so that no file reaches a decoder that starts another program, as PostScript's does.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF", "PPM")
-FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, BMP, TIFF, GIF and PPM"
-SURE_SIGNS = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n|RIFF....WEBP|....ftypavif", re.DOTALL)
-OTHER_SIGNS = re.compile(rb"BM|GIF8|P[1-6f]\s|II[*+]\0|MM\0[*+]|....ftyp(hei|mif1)", re.DOTALL)
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -37,15 +35,8 @@ TURNS = {
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS rules
 warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # of odd EXIF blocks
-
-
-class BadImageError(Exception):
-    """The reason why a file cannot be used as an image."""
-
-
-class Traits(NamedTuple):
-    deep: bool = False  # it has more than 8 bits a value, or signed ones
-    managed: bool = False  # it has a colour profile that matters, or further bands
+# Pillow refuses a colour profile or a comment past 1 MiB, and slide scanners write larger ones.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 
 class _Flat(NamedTuple):
@@ -58,10 +49,6 @@ class _Flat(NamedTuple):
     def finished(self) -> Image.Image:
         image = in_srgb(self.image, self.profile)
         return image.transpose(TURNS[self.orientation]) if self.orientation in TURNS else image
-
-
-def looks_like_picture(start: bytes, surely: bool = False) -> bool:
-    return bool(SURE_SIGNS.match(start) or (not surely and OTHER_SIGNS.match(start)))
 
 
 def pixels_of(content: bytes | Image.Image, spec: Extraction) -> NDArray[np.uint8]:
@@ -85,22 +72,23 @@ def picture_of(content: bytes | Image.Image, spec: Extraction | None = None) -> 
     return picture
 
 
-def traits_of(content: bytes) -> Traits:
+def traits_of(content: bytes, rules: int = PIXEL_RULES) -> Traits:
     """Reads only the header."""
     with suppress(BadImageError), _reasons():
-        if described := bands.header(content):
-            return Traits(described.deep, managed=not described.deep)
+        if header := _header(content, rules):
+            return header.traits
         image = _open(content)
         mode = image.mode if image.mode in ("L", "CMYK") else "RGB"
-        return Traits(_has_deep_mode(image), changes_colours(image.info.get("icc_profile"), mode))
+        managed = changes_colours(image.info.get("icc_profile"), mode)
+        return Traits(_has_deep_mode(image), managed=managed)
     return Traits()
 
 
-def deep_values(content: bytes) -> NDArray:
+def deep_values(content: bytes, rules: int = PIXEL_RULES) -> NDArray:
     """The values of a deep picture."""
     with _reasons():
-        read = _bands(content)
-        return np.asarray(_open(content)) if read is None else read.colour
+        header = _header(content, rules)
+        return header.read().colour if header else np.asarray(_open(content))
 
 
 @contextmanager
@@ -110,7 +98,7 @@ def _reasons() -> Iterator[None]:
     except (BadImageError, MemoryError):
         raise
     except Image.DecompressionBombError:
-        raise BadImageError(_too_large()) from None
+        raise formats.too_large() from None
     except UnidentifiedImageError:
         raise BadImageError(
             "cannot be decoded: damaged, or an unsupported format; convert it to JPEG or PNG"
@@ -119,44 +107,84 @@ def _reasons() -> Iterator[None]:
         raise BadImageError(f"truncated or damaged ({error})") from error
 
 
-def _too_large() -> str:
-    return f"larger than the limit of {MAX_PIXELS:,} pixels; scale it down"
-
-
-def _check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise BadImageError(f"{width}×{height} is {_too_large()}")
-
-
 def _open(content: bytes) -> Image.Image:
     if not content:
         raise BadImageError("the file is empty")
-    image = Image.open(io.BytesIO(content), formats=FORMATS)
-    _check_size(*image.size)
+    if formats.HEIC.match(content):
+        image = _open_heic(content)
+    else:
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
+    formats.check_size(image.width * image.height)
     return image
 
 
-def _bands(content: bytes) -> bands.Bands | None:
-    """None for a picture that Pillow reads whole."""
-    if (described := bands.header(content)) is None:
-        return None
-    _check_size(described.width, described.height)
-    if described.decoded_bytes > MAX_DECODED_BYTES:
+def _open_heic(content: bytes) -> Image.Image:
+    try:
+        from pi_heif import HeifImageFile
+    except ImportError:
         raise BadImageError(
-            f"its bands take more than the limit of {MAX_DECODED_BYTES:,} bytes; scale it down"
-        )
-    return described.read()
+            "HEIC, which needs a further library; run `pip install pi-heif`"
+        ) from None
+    return HeifImageFile(io.BytesIO(content))
+
+
+def _header(content: bytes, rules: int) -> Header | None:
+    """None for a picture that Pillow reads."""
+    if formats.DICOM.match(content):  # first, since its preamble may be a TIFF's header
+        from pipeline.encoders.dicom import dicom_header
+
+        return dicom_header(content)
+    if formats.TIFF.match(content):
+        from pipeline.encoders.tiff import tiff_header
+
+        return tiff_header(content, rules)
+    if content.startswith(b"\x89PNG") and rules > 1:
+        return bands.png_header(content)
+    return bands.ppm_header(content) if rules > 2 else None
+
+
+def _check_frames(content: bytes, image: Image.Image | None, rules: int) -> None:
+    """Refuse an animation or a burst. The readers of TIFF, DICOM and PPM know their own."""
+    if formats.DICOM.match(content):
+        return
+    if formats.TIFF.match(content):
+        from pipeline.encoders.tiff import has_several
+
+        several = rules < 3 and has_several(content)
+    else:
+        several = _is_animated(image or _open(content))
+    if several and (rules > 2 or formats.HEIC.match(content)):
+        raise formats.several_frames()
+    if several:
+        _warn_of_first_frames()
+
+
+def _is_animated(image: Image.Image) -> bool:
+    """A JPEG's further pictures are its previews and gain maps."""
+    return image.format != "MPO" and getattr(image, "is_animated", False)
+
+
+@cache
+def _warn_of_first_frames() -> None:
+    say(
+        "Warning: only the first frame or page of a file is used, as in the release that began "
+        "these features. A new store, and a run trained on it, reads all channels and names stacks."
+    )
 
 
 def _flat(content: bytes | Image.Image, spec: Extraction | None, least_side: int) -> _Flat:
     """Given `least_side`, a JPEG is decoded at a half, a quarter or an eighth, if as much stays."""
-    rules, span = (spec.pixel_rules, spec.range) if spec else (PIXEL_RULES, None)
+    rules = spec.pixel_rules if spec else PIXEL_RULES
     if isinstance(content, Image.Image):
         image = content
-    elif rules > 1 and (read := _bands(content)):
-        return _Flat(_on_white(_from_bands(read, span)), read.orientation, read.profile)
+        if _is_animated(image) and not image.tell() and rules > 2:
+            raise BadImageError("it has several frames; give its file, or the frame's `.copy()`")
+    elif header := _header(content, rules):
+        _check_frames(content, None, rules)
+        read = header.read()
+        return _Flat(_on_white(_from_bands(read, spec)), read.orientation, read.profile)
     else:
-        image = _open(content)
+        _check_frames(content, image := _open(content), rules)
         if least_side:
             image.draft(None, (least_side, least_side))
         image = first_rules.load(image, content) if rules == 1 else image
@@ -164,10 +192,7 @@ def _flat(content: bytes | Image.Image, spec: Extraction | None, least_side: int
     orientation = bands.orientation_of(image)
     profile = image.info.get("icc_profile") if rules > 1 else None
     if _has_deep_mode(image):
-        values = np.asarray(image)
-        image = Image.fromarray(
-            first_rules.eight_bits(values) if rules == 1 else _scaled(values, span)
-        )
+        image = Image.fromarray(_scaled(np.asarray(image), spec))
     elif rules > 1 and image.format == "TIFF" and image.mode in ("RGBA", "LA"):
         is_alpha = bands.is_transparency(np.asarray(image.getchannel("A")))
         image = image if is_alpha else image.convert(image.mode[:-1])
@@ -178,13 +203,22 @@ def _has_deep_mode(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
-def _scaled(values: NDArray, span: Range | None) -> NDArray[np.uint8]:
-    return eight_bits(values, span or range_for([span_of(values)]))
+def _scaled(values: NDArray, spec: Extraction | None) -> NDArray[np.uint8]:
+    if spec and spec.pixel_rules == 1:
+        return first_rules.eight_bits(values)
+    return eight_bits(values, (spec and spec.range) or range_for([span_of(values)]))
 
 
-def _from_bands(read: bands.Bands, span: Range | None) -> Image.Image:
-    colour = read.colour if read.colour.dtype == np.uint8 else _scaled(read.colour, span)
-    image = Image.fromarray(255 - colour if read.inverted else colour)
+def _from_bands(read: Bands, spec: Extraction | None) -> Image.Image:
+    colour = read.colour
+    if read.window and not (spec and spec.window == "range"):
+        colour = read.window(colour)
+    elif colour.dtype != np.uint8:
+        colour = _scaled(colour, spec)
+    colour = 255 - colour if read.inverted else colour
+    if colour.shape[2:] == (4,):
+        return Image.frombytes("CMYK", colour.shape[1::-1], colour.tobytes())
+    image = Image.fromarray(colour)
     if read.alpha is not None:
         image.putalpha(Image.fromarray(read.alpha))
     return image

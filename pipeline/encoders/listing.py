@@ -2,19 +2,15 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pipeline.encoders.images import FORMAT_NAMES, looks_like_picture
+from pipeline.encoders import formats
 from pipeline.encoders.sources import Source
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, examples
 from pipeline.system.files import printable
 
-READABLE = "jpg jpeg jpe jfif png webp avif bmp tif tiff gif ppm pgm pbm pnm"
-# Pictures too, so they are reported rather than passed over.
-UNREADABLE = "heic heif jxl jp2 j2k svg psd tga exr dcm dng cr2 cr3 nef arw orf raf rw2"
-SUFFIXES = tuple(f".{suffix}" for suffix in f"{READABLE} {UNREADABLE}".split())
 TABLES = (".parquet", ".pq")
 
 
@@ -27,6 +23,13 @@ class Listing(NamedTuple):
     folder: Path
     files: dict[str, Source]  # by name, the path from the folder; a table's rows are in order
     failed: list[Failure]
+    passed_over: Sequence[str] = ()  # the files that are no pictures
+
+    def note(self) -> str:
+        """A sentence on the files that were passed over; empty if there are none."""
+        names = self.passed_over
+        count = f"{len(names):,} file{'s' * (len(names) != 1)}"
+        return f"Passed over {count} with no picture: {examples(names, 3)}." if names else ""
 
 
 def find_images(path: Path) -> Listing:
@@ -41,18 +44,24 @@ def find_images(path: Path) -> Listing:
             f"{printable(path)} is not a folder. Give --images the folder of your images, or a "
             "Parquet file that holds them."
         )
-    found = dict[str, Source]()
+    found, passed_over = dict[str, Source](), []
     for name, file in paths:
+        lower, before = name.rstrip().lower(), len(found) + len(failed)
         if name.lower().endswith(TABLES):
             found.update(_cells(name, file, failed))
-        elif name.rstrip().lower().endswith(SUFFIXES) or _begins_as_picture(Path(file)):
+        elif lower.endswith(formats.PICTURE_SUFFIXES) or _begins_as_picture(Path(file)):
             found[name] = Source(file)
+        elif lower.endswith(formats.VOLUME_SUFFIXES):
+            failed.append(Failure(name, formats.VOLUME))
+        if len(found) + len(failed) == before:
+            passed_over.append(name)
+    listing = Listing(folder, found, failed, passed_over)
     if not found and not failed:
         raise PipelineError(
-            f"No images under {printable(path)}. {FORMAT_NAMES} files are read, in folders at any "
-            "depth, and inside Parquet files."
+            f"No images under {printable(path)}. {formats.FORMAT_NAMES} files are read, in folders "
+            f"at any depth, and inside Parquet files. {listing.note()}".rstrip()
         )
-    return Listing(folder, found, failed)
+    return listing
 
 
 def _walk(folder: Path, failed: list[Failure]) -> Iterator[tuple[str, str]]:
@@ -99,9 +108,9 @@ def _cells(name: str, path: str, failed: list[Failure]) -> Iterator[tuple[str, S
 
 def _begins_as_picture(path: Path) -> bool:
     try:
-        if not path.is_file():
+        if not path.is_file() or path.name.upper() == "DICOMDIR":  # a disc's table of contents
             return False
         with path.open("rb") as file:
-            return looks_like_picture(file.read(16), surely=True)
+            return formats.looks_like_picture(file.read(formats.SIGNATURE_BYTES))
     except OSError:
         return False

@@ -17,8 +17,8 @@ Storage = Literal["uint8", "float16"]
 
 IMAGENET_MEAN, IMAGENET_SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # Rules that give other pixels for the same file need another number. Those of number 1 scale each
-# deep picture by its own extremes, and pass over colour profiles. Those of 1 and 2 take the first of
-# several frames or pages, and stretch a deep PPM to its header's maximum.
+# deep picture by its own extremes, and pass over colour profiles. Those of 1 and 2 take the first
+# of several frames or pages, and stretch a deep PPM to its header's maximum.
 PIXEL_RULES = 3
 
 

@@ -37,8 +37,11 @@ def encode_all(
         yield from on_each_core(lambda batch: each(decode(batch)), batches, count, encoder.device)
         return
     # The cores only decode. cuDNN would plan every layer again for each thread that called it.
-    with using_threads(1), closing(decode_ahead(decode, batches, len(jobs), cores)) as decoded:
-        yield from map(each, decoded)
+    with closing(decode_ahead(decode, batches, len(jobs), cores)) as decoded:
+        for batch in decoded:
+            with using_threads(1):  # not across the yield, where another encoder counts the cores
+                encoded = each(batch)
+            yield encoded
 
 
 def in_batches(jobs: Sequence[Job], encoder: Encoder, reader: Reader) -> Iterator[list[Job]]:

@@ -14,10 +14,10 @@ from pipeline.encoders.resnet.published import backbone_of
 from pipeline.errors import PipelineError
 from pipeline.extraction import plan
 from pipeline.extraction.request import Request, checked
-from pipeline.extraction.scan import report_failures
-from pipeline.extraction.update import extract_folder
+from pipeline.extraction.update import extract_folder, report_failures
 from pipeline.runs.folder import Run
 from pipeline.store.folder import Folder, open_folder
+from pipeline.system.console import say
 from pipeline.system.devices import choose_device
 from pipeline.system.files import printable
 
@@ -78,11 +78,14 @@ def extract(
     outcome = extract_folder(
         found, store, chosen.layout, chosen.weights, where, cluster, chosen.text
     )
+    if note := found.note():
+        say(note)
     report_failures(outcome.failed)
     return {
         "extracted": outcome.extracted,
         "skipped": outcome.skipped,
         "failed": [failure._asdict() for failure in outcome.failed],
+        "passed_over": len(found.passed_over),
         "features": printable(os.fspath(features)),
         "seconds": outcome.seconds,
         "range": outcome.range and list(outcome.range),

@@ -1,7 +1,7 @@
 """What a store takes from a sample of the user's own images: int8's scales, and the deep range."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -16,8 +16,9 @@ from pipeline.encoders.images import BadImageError, Traits, deep_values, pixels_
 from pipeline.encoders.listing import Listing
 from pipeline.encoders.resnet.int8 import calibrate
 from pipeline.encoders.sources import Reader, Source
-from pipeline.encoders.spec import Extraction, range_text
+from pipeline.encoders.spec import PIXEL_RULES, Extraction, Range, range_text
 from pipeline.errors import PipelineError, examples
+from pipeline.store.scan import identify
 from pipeline.store.writer import StoreWriter
 from pipeline.system.console import say
 from pipeline.system.files import printable
@@ -48,13 +49,21 @@ def settle_pixels(
     assert isinstance(recorded, Extraction)
     if spec.pixel_rules == 1:
         return spec
-    # By content, so that names do not choose the sample.
-    deep = sorted((job for job, traits in new if traits.deep), key=lambda job: job.key)
-    spans = _sample(deep, RANGE_SAMPLE, lambda content: span_of(deep_values(content)))
+    if surplus := [job.name for job, traits in new if traits.surplus]:
+        say(f"Only the first three channels are used of {examples(surplus, 3)}.")
+    window = spec.window or ("file" if any(traits.windowed for _, traits in new) else None)
+    deep = [job for job, traits in new if traits.deep or (traits.windowed and window == "range")]
+    spans = _spans(deep, spec.pixel_rules)
     whole = spec.range or (range_for(list(spans.values())) if spans else None)
-    managed = recorded.managed or any(traits.managed for _, traits in new)
-    if (whole, managed) != (recorded.range, recorded.managed):
-        writer.amend(structs.replace(recorded, range=whole, managed=managed))
+    settled = structs.replace(
+        recorded,
+        range=whole,
+        window=window,
+        managed=recorded.managed or any(traits.managed for _, traits in new),
+        needs_rules_3=recorded.needs_rules_3 or any(traits.needs_rules_3 for _, traits in new),
+    )
+    if settled != recorded:
+        writer.amend(settled)
     if whole and spans:
         say(
             f"{len(deep):,} images have more than 8 bits a value. In this store, black and white "
@@ -64,10 +73,23 @@ def settle_pixels(
             own = range_text(range_for([spans[name] for name in unfit]))
             say(
                 f"Warning: that range leaves little contrast in {len(unfit)} of the {len(spans)} "
-                f"looked at ({examples(unfit, 3)}), which would need --range {own}. Give a range "
-                "with a new --features path, or keep pictures of another scale in their own store."
+                f"looked at ({examples(unfit, 3)}), which would need --range {own}. Give a "
+                "--range that suits all; with `extract`, into a new --features path."
             )
-    return structs.replace(spec, range=whole)
+    return structs.replace(spec, range=whole, window=window)
+
+
+def range_of(files: Mapping[str, Source]) -> Range | None:
+    """What a new store of just these pictures would choose. It reads them all."""
+    seen, _ = identify(files, {})
+    deep = {one.key: Job(n, files[n], one.key) for n, one in seen.items() if one.traits.deep}
+    spans = _spans(deep.values(), PIXEL_RULES)
+    return range_for(list(spans.values())) if spans else None
+
+
+def _spans(deep: Iterable[Job], rules: int) -> dict[str, Range | None]:
+    jobs = sorted(deep, key=lambda job: job.key)  # so that names do not choose the sample
+    return _sample(jobs, RANGE_SAMPLE, lambda content: span_of(deep_values(content, rules)))
 
 
 def _sample(jobs: Sequence[Job], count: int, use: Callable[[bytes], Result]) -> dict[str, Result]:

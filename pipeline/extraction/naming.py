@@ -3,20 +3,11 @@
 import os
 from collections.abc import Container, Iterable, Mapping
 from pathlib import Path, PurePath
-from typing import NamedTuple
 
-from pipeline.encoders.images import Traits
 from pipeline.encoders.sources import CELL, source_of
-from pipeline.errors import PipelineError, examples
+from pipeline.errors import OtherStoreError, examples
 from pipeline.store.origins import Entry
-
-
-class Seen(NamedTuple):
-    """A picture in the folder."""
-
-    key: str
-    stamp: str
-    traits: Traits = Traits()  # known only of those that had to be read
+from pipeline.store.scan import Seen
 
 
 def names_in(folder: PurePath, index: Mapping[str, Entry]) -> dict[str, str]:
@@ -150,8 +141,8 @@ def _is_gone(origin: str, names: list[str]) -> bool:
     return not Path(origin).is_file() and not any(_exists(origin, name) for name in names[:100])
 
 
-def _refusal(origin: str, names: list[str]) -> PipelineError:
-    return PipelineError(
+def _refusal(origin: str, names: list[str]) -> OtherStoreError:
+    return OtherStoreError(
         f"The store already has other images under {len(names):,} of these names, from "
         f"{origin}: {examples(names)}. Nothing was replaced. Rename them, put both sets "
         "under one parent folder and extract that, or choose another --features path."

@@ -17,7 +17,7 @@ from pipeline.encoders.resnet.layout import Place, end_of, output_shape, parse_b
 from pipeline.encoders.resnet.published import statistics
 from pipeline.encoders.resnet.weights import load_weights, through
 from pipeline.encoders.spec import Extraction
-from pipeline.errors import PipelineError, differences
+from pipeline.errors import OtherStoreError, PipelineError, differences
 from pipeline.extraction.calibration import calibration_for
 from pipeline.extraction.request import Handling, Request
 from pipeline.runs.folder import TEXT, Run
@@ -149,6 +149,7 @@ def plan_like(run: Run, store: Folder) -> Plan:
         text = stored_text(store, made)
     span = spec.range or (made and made.range)
     spec = structs.replace(spec, text=quick_hash(text) if text else None, range=span)
+    spec = structs.replace(spec, window=spec.window or (made and made.window))
     return Plan(Layout.new(spec, spec.weights_source), weights, text)
 
 
@@ -201,7 +202,7 @@ def _handled(
     """What is not asked for is as the store was made."""
     usual = made or like or spec
     if asked.range and usual.pixel_rules == 1:
-        raise PipelineError(
+        raise OtherStoreError(
             "These features began in an earlier release, which scales each deep picture by its own "
             "values. For --range, extract anew into another --features path."
         )
@@ -215,6 +216,7 @@ def _handled(
         decode=asked.decode or usual.decode,
         pixel_rules=usual.pixel_rules,
         range=asked.range or usual.range,
+        window="range" if asked.range else usual.window,
     )
 
 

@@ -1,6 +1,7 @@
 """Bringing a store up to date with a folder of images."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
@@ -18,14 +19,14 @@ from pipeline.extraction import naming
 from pipeline.extraction.calibration import settle_pixels
 from pipeline.extraction.compute import compute_here
 from pipeline.extraction.plan import made_with
-from pipeline.extraction.scan import identify
 from pipeline.store.folder import Folder
-from pipeline.store.layout import TEXT, WEIGHTS, Layout, row_bytes
-from pipeline.store.reader import stored_text, stored_weights
+from pipeline.store.layout import WEIGHTS, Layout, row_bytes
+from pipeline.store.reader import damaged_weights
+from pipeline.store.scan import Seen, identify
 from pipeline.store.writer import StoreWriter, writing
 from pipeline.system.console import Progress, human_bytes, say
 from pipeline.system.files import printable
-from pipeline.system.tensors import DamagedFileError, Tensors, save_tensors, serialize
+from pipeline.system.tensors import Tensors, save_tensors, serialize
 
 if TYPE_CHECKING:
     from pipeline.extraction.cluster import Cluster
@@ -55,22 +56,21 @@ def extract_folder(
     """Compute the images that are new, changed or lost to damage, and no others."""
     spec, made = layout.identity, made_with(store)
     assert isinstance(spec, Extraction)
-    # Any range agrees with a store that has none yet.
+    # Any range or window agrees with a store that has none yet.
     span = None if made and made.awaits_range else spec.range
-    layout = structs.replace(layout, identity=structs.replace(spec, range=span))
+    window = None if made and made.window is None else spec.window
+    layout = structs.replace(layout, identity=structs.replace(spec, range=span, window=window))
     with writing(store, layout) as writer:
-        for name, check, tensors in ((WEIGHTS, stored_weights, weights), (TEXT, stored_text, text)):
-            try:
-                check(store, spec)
-            except DamagedFileError:
-                if store.local:  # with no copy in memory
-                    save_tensors(store.local / name, tensors or {})
-                else:
-                    store.write(name, serialize(tensors or {}))
+        for name in damaged_weights(store, spec):
+            tensors = weights if name == WEIGHTS else text or {}
+            if store.local:  # with no copy in memory
+                save_tensors(store.local / name, tensors)
+            else:
+                store.write(name, serialize(tensors))
         folder = PurePath(printable(found.folder.resolve()))
         named = naming.names_in(folder, writer.index)
         known = {path: writer.index[name] for path, name in named.items()}
-        seen, unread = identify(found.files, known, torch.get_num_threads())
+        seen, unread = identify(found.files, known, spec.pixel_rules)
         new = {path: one.key for path, one in seen.items() if one.key not in writer.keys}
         one_path = {key: path for path, key in reversed(new.items())}  # copies share a row
         jobs = [Job(p, found.files[p], key) for p, key in new.items() if one_path[key] == p]
@@ -97,8 +97,15 @@ def extract_folder(
     return Outcome(len(new) - len(bad), len(seen) - len(new), failed, seconds, spec.range)
 
 
+def report_failures(failed: Sequence[Failure]) -> None:
+    for failure in failed:
+        say(f"Failed: {failure.image}: {failure.reason}")
+    if failed:
+        say("The other images are kept. Replace or remove these, and repeat the command.")
+
+
 def _name(
-    seen: dict[str, naming.Seen], folder: PurePath, named: dict[str, str], writer: StoreWriter
+    seen: dict[str, Seen], folder: PurePath, named: dict[str, str], writer: StoreWriter
 ) -> dict[str, str]:
     """Bring the index up to date. Return the name of each path."""
     index = writer.index
@@ -126,8 +133,7 @@ def _announce(
     need += "" if free is None else f", and {human_bytes(free)} is free"
     if free is not None and free < typical * (0.5 if resnet else 0.8):
         raise PipelineError(
-            f"{count:,} images need {need} at {store}. Free some space, or choose another "
-            "--features path."
+            f"{count:,} images need {need} at {store}. Free some space, and repeat the command."
         )
     network = f"{spec.backbone} stage {spec.stage}" if resnet else spec.backbone
     precision = native_precision(spec.precision, device) if device else spec.precision

@@ -2,20 +2,18 @@
 
 import json
 import os
-import stat
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from pipeline.encoders.sources import content_key, file_stamp, read_all, source_of
 from pipeline.store.folder import Folder
 from pipeline.store.layout import DERIVED
-from pipeline.system.console import Progress
-from pipeline.system.files import file_hash, from_printable, printable, relative_path, write_bytes
-from pipeline.system.threads import cores, map_ahead
+from pipeline.system.files import from_printable, printable, relative_path, write_bytes
 
 SAMPLED_NAMES = 50
-HASHED_TOGETHER = 64
 STAMPS = f"{DERIVED}/stamps.json"
 REMEMBER_FROM = 1000  # files; fewer are hashed again in a moment
 
@@ -32,12 +30,6 @@ def stamp_of(status: os.stat_result) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
-def _container(name: str) -> str | None:
-    """The file that holds a picture named like `train.parquet#12`, or `#12.1` with a column."""
-    file, _, cell = name.rpartition("#")
-    return file if file and cell.replace(".", "", 1).isdecimal() else None
-
-
 def relocated(names: Sequence[str], origins: Sequence[str], was: str, now: Path) -> list[str]:
     """The origins of a store that was written at `was`. Those that came along have moved."""
     samples: dict[str, list[str]] = {}
@@ -48,64 +40,32 @@ def relocated(names: Sequence[str], origins: Sequence[str], was: str, now: Path)
     for origin, held in samples.items():
         beside = Path(os.path.realpath(now / from_printable(relative_path(origin, was))))
         some = held[:: 1 + len(held) // SAMPLED_NAMES]
-        files = (beside / from_printable(_container(name) or name) for name in some)
-        if os.path.isfile(beside) or any(map(os.path.isfile, files)):  # noqa: PTH113 (never raises)
+        files = (source_of(beside, name).path for name in some)
+        if file_stamp(beside) or any(map(file_stamp, files)):
             moved[origin] = printable(beside)
     return [moved.get(origin, origin) for origin in origins]
 
 
 def changed(store: Folder, index: Mapping[str, Entry], names: Iterable[str]) -> list[str]:
-    """The names whose files are at hand and hold other content than the index says."""
-    differing, doubtful = [], {}
-    for name in names:
-        entry = index[name]
-        if not entry.stamp:  # imported
-            continue
-        container = _container(name)
-        path = from_printable(f"{entry.origin}/{container or name}")
-        try:
-            status = os.stat(path)  # noqa: PTH116 (a Path would triple the time)
-        except (OSError, ValueError):
-            continue
-        stamp = stamp_of(status)
-        if stamp == entry.stamp or not stat.S_ISREG(status.st_mode):
-            continue
-        if stamp.partition(":")[0] != entry.stamp.partition(":")[0]:
-            differing.append(name)
-        elif container is None:
-            doubtful[name] = path, f"{stamp}:{entry.key}"
-    return sorted(differing + _differing_content(store, doubtful))
+    """The names whose files are at hand and hold other content than the index says.
 
-
-def _differing_content(store: Folder, doubtful: Mapping[str, tuple[str, str]]) -> list[str]:
-    """Hash files whose times alone are new. After a copy that is all of them, so remember it."""
-    if not doubtful:
-        return []
-    known = _remembered(store)
-    names = [name for name, (_, proof) in doubtful.items() if known.get(name) != proof]
-
-    def differs(name: str) -> bool:
-        path, proof = doubtful[name]
-        try:
-            return not file_hash(Path(path)).startswith(proof.rpartition(":")[2])
-        except OSError:
-            return False
-
-    def check(part: list[str]) -> list[bool]:
-        return [differs(name) for name in part]
-
-    parts = (names[i : i + HASHED_TOGETHER] for i in range(0, len(names), HASHED_TOGETHER))
-    verdicts: list[bool] = []
-    with Progress("Comparing", len(names), "images") as progress:
-        for results in map_ahead(check, parts, cores(), 2 * cores()):
-            verdicts += results
-            progress.advance(len(results))
-    outcome = dict(zip(names, verdicts, strict=True))
-    if store.local and len(names) >= REMEMBER_FROM:
-        known |= {name: doubtful[name][1] for name in names if not outcome[name]}
+    Only files with a new stamp are read. After a copy that is all of them, so it is remembered.
+    """
+    sources = {name: source_of(index[name].origin, name) for name in names if index[name].stamp}
+    stamp_now = cache(file_stamp)
+    proofs = {
+        name: f"{stamp}:{index[name].key}"
+        for name, source in sources.items()
+        if (stamp := stamp_now(source.path)) not in (None, index[name].stamp)
+    }
+    known = _remembered(store) if proofs else {}
+    doubtful = {name: sources[name] for name in proofs if known.get(name) != proofs[name]}
+    keys = read_all(doubtful, content_key, "Comparing")
+    same = {name: proofs[name] for name, key in keys.items() if key == index[name].key}
+    if store.local and len(doubtful) >= REMEMBER_FROM:
         with suppress(OSError):  # a reader needs no write access
-            write_bytes(store.local / STAMPS, json.dumps(known).encode())
-    return [name for name in names if outcome[name]]
+            write_bytes(store.local / STAMPS, json.dumps(known | same).encode())
+    return sorted(keys.keys() - same.keys())
 
 
 def _remembered(store: Folder) -> dict[str, str]:

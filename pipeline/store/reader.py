@@ -4,7 +4,7 @@ import math
 import operator
 import os
 import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, SupportsIndex
@@ -23,7 +23,7 @@ from pipeline.store.layout import GROUP, INDEX, MEND, TEXT, WEIGHTS, examine_lay
 from pipeline.store.shards import ShardReader
 from pipeline.system.files import from_printable
 from pipeline.system.shell import quoted
-from pipeline.system.tensors import Tensors, checked_tensors
+from pipeline.system.tensors import DamagedFileError, Tensors, checked_tensors
 
 Name = str | os.PathLike[str] | SupportsIndex
 Names = Name | Iterable[Name]
@@ -35,14 +35,20 @@ class FeatureStore:
     It can be pickled, and read from threads and forked processes.
     """
 
-    def __init__(self, address: str | os.PathLike[str], thorough: bool = False) -> None:
+    def __init__(
+        self,
+        address: str | os.PathLike[str],
+        thorough: bool = False,
+        index: Mapping[str, origins.Entry] | None = None,
+    ) -> None:
+        """The names of an `index` stand in for the store's own."""
         self.folder = folder = open_folder(address)
         self.path, self.local = str(folder), folder.local
         self.layout, unsound = examine_layout(folder)
         if GROUP in unsound:
             raise PipelineError(f"{folder}/{GROUP} is missing, changed or damaged. {MEND}")
         self.identity = self.layout.identity
-        index = read_index(folder)
+        index = read_index(folder) if index is None else dict(index)
         if index is None:
             raise PipelineError(f"{folder}/{INDEX} is missing or damaged. {MEND}")
         self.index = index
@@ -183,6 +189,17 @@ def stored_weights(store: Folder, identity: Extraction) -> Tensors:
 
 def stored_text(store: Folder, identity: Extraction) -> Tensors:
     return _stored(store, TEXT, identity.text) if identity.text else {}
+
+
+def damaged_weights(store: Folder, identity: Extraction) -> list[str]:
+    """Returns no error: a traceback keeps its file mapped, which Windows then cannot replace."""
+    names = []
+    for name, load in ((WEIGHTS, stored_weights), (TEXT, stored_text)):
+        try:
+            load(store, identity)
+        except DamagedFileError:
+            names.append(name)
+    return names
 
 
 def _stored(store: Folder, name: str, expected: str) -> Tensors:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from msgspec import structs
 
 from pipeline.encoders.spec import Identity, describe
-from pipeline.errors import PipelineError, differences, examples
+from pipeline.errors import OtherStoreError, PipelineError, differences, examples
 from pipeline.store import catalogue
 from pipeline.store.catalogue import Entry, Record
 from pipeline.store.coding import Coded
@@ -42,7 +42,10 @@ def _settle(folder: Folder, wanted: Layout) -> Layout:
         catalogue.write_index(folder, {})
         write_layout(folder, wanted)
     existing, unsound = examine_layout(folder)
-    changed = differences(describe(existing.identity), describe(wanted.identity))
+    has, asked = describe(existing.identity), describe(wanted.identity)
+    if has.get("backbone") != asked.get("backbone"):  # which explains the other differences
+        has, asked = ({"backbone": one.get("backbone")} for one in (has, asked))
+    changed = differences(has, asked)
     if existing != wanted and not holds_features(folder):
         if changed:
             _clear(folder, existing)
@@ -51,9 +54,10 @@ def _settle(folder: Folder, wanted: Layout) -> Layout:
     if changed:
         # Format 1 has no checksum that would tell.
         edited = f" If these were its settings, restore its {GROUP} from a backup."
-        raise PipelineError(
+        raise OtherStoreError(
             f"The store {folder} was made with other settings:{changed}\n"
-            "Repeat its settings to add to it, or choose another --features path."
+            "Repeat its settings to add to it (`extract --like RUN` takes them from a run that "
+            "was trained on it), or choose another --features path."
             + (edited if existing.format == 1 else "")
         )
     if unsound:

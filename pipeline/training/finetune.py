@@ -14,8 +14,7 @@ from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError, differences
 from pipeline.extraction.plan import plan_store
 from pipeline.extraction.request import Request
-from pipeline.extraction.scan import report_failures
-from pipeline.extraction.update import extract_folder
+from pipeline.extraction.update import extract_folder, report_failures
 from pipeline.runs.folder import CACHE, Run
 from pipeline.runs.manifest import Tuning
 from pipeline.runs.weights import backbone_weights

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import pipeline
-from pipeline.encoders import images
+from pipeline.encoders import formats
 from pipeline.encoders.images import BadImageError, picture_of
 from tests.support.project import TINY, invoke, ok, picture, write_pictures
 
@@ -86,7 +86,7 @@ def test_transparency_is_laid_on_white():
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [10_001, 60_000])
 def test_an_oversized_image_is_refused_from_its_header(side):
-    with pytest.raises(BadImageError, match=f"{images.MAX_PIXELS:,} pixels"):
+    with pytest.raises(BadImageError, match=f"{formats.MAX_PIXELS:,} pixels"):
         picture_of(png(side, side, 8, [b""]))
 
 
@@ -116,7 +116,7 @@ def test_a_messy_folder():
         "broken.png": "link",
         "cut.jpg": "truncated",
         "empty.jpg": "empty",
-        "phone.HEIC": "format",
+        "phone.HEIC": "damaged",
     }
     assert reasons.keys() == expected.keys()
     assert all(word in reasons[name] for name, word in expected.items())

@@ -1,4 +1,6 @@
 import json
+import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +15,8 @@ from hypothesis import strategies as st
 from pipeline import FeatureStore
 from pipeline.encoders import embedded
 from pipeline.encoders.sources import Reader, Source, content_key, read_picture
-from pipeline.extraction import scan
+from pipeline.errors import PipelineError
+from pipeline.store import scan
 from tests.encoders.test_images import saved
 from tests.support.project import TINY, invoke, ok, picture, relative_error, write_pictures
 
@@ -21,7 +24,7 @@ PNG = [saved(picture(seed), "PNG") for seed in range(6)]
 EXTRACT = ("extract", *TINY, "--images")
 FORMS = {
     "struct": lambda content: {"bytes": content, "path": None},
-    "list": lambda content: [{"bytes": content, "path": "a.png"}] if content else [],
+    "list": lambda content: [{"bytes": content, "path": "a.png"}] * 2 if content else [],
     "binary": lambda content: content,
 }
 SCRIPT = """
@@ -70,6 +73,31 @@ def test_a_rerun_reads_only_what_failed_and_follows_a_rewritten_table(monkeypatc
     assert ok(*EXTRACT, "t.parquet")["extracted"] == 1
     keys = {name: entry.key for name, entry in FeatureStore("features.zarr").index.items()}
     assert keys == {"t.parquet#0": content_key(PNG[2]), "t.parquet#1": content_key(PNG[3])}
+
+
+def test_a_row_of_two_pictures_is_named_and_not_cut_to_its_first():
+    write_table("t.parquet", [PNG[:2], [None, PNG[2]]], "binary")
+    (failure,) = json.loads(invoke(*EXTRACT, "t.parquet", "--json").stdout)["failed"]
+    assert (failure["image"], "2 pictures" in failure["reason"]) == ("t.parquet#0", True)
+    assert FeatureStore("features.zarr").images == ["t.parquet#1"]
+
+
+def test_an_edit_that_keeps_a_tables_size_is_noticed_in_its_rows():
+    def write(*seeds):
+        contents = [saved(picture(seed), "BMP") for seed in seeds]
+        plain = {"compression": "none", "write_statistics": False}
+        pq.write_table(pa.table({"image": contents}), "t.parquet", **plain)
+        os.utime("t.parquet", (sum(seeds), sum(seeds)))
+        return Path("t.parquet").stat().st_size
+
+    size = write(0, 1, 2)
+    ok(*EXTRACT, "t.parquet")
+    store = FeatureStore("features.zarr")
+    assert write(0, 5, 2) == size
+    with pytest.raises(PipelineError, match=r"1 images .*: t.parquet#1\.") as refusal:
+        store.check_current(store.images)
+    assert ok(*shlex.split(str(refusal.value).split("`")[1])[1:])["extracted"] == 1
+    FeatureStore("features.zarr").check_current(store.images)
 
 
 def test_every_column_of_pictures_is_read_and_a_cut_table_is_named():

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from pipeline import FeatureStore, PipelineError
-from pipeline.encoders.sources import content_key
+from pipeline.encoders.sources import content_key, file_stamp
 from pipeline.encoders.spec import Extraction
 from pipeline.store import layout, origins
 from pipeline.store.catalogue import Entry
@@ -129,7 +129,7 @@ def index_files(project, names):
     for name in names:
         file = folder / name.partition("#")[0]
         file.write_text(file.name)
-        stamp = origins.stamp_of(file.stat())
+        stamp = file_stamp(file)
         entries[name] = Entry(content_key(file.read_bytes()), printable(folder), stamp)
     with writing(open_folder(f"{project}/store"), layout.Layout.new(SPEC, None)) as writer:
         writer.name(entries)
@@ -137,17 +137,16 @@ def index_files(project, names):
 
 @pytest.mark.parametrize("project", ["project", os.fsdecode(b"caf\xe9")], ids=["plain", "latin-1"])
 def test_only_changed_content_is_stale(project):
-    names = ["touched", "same-size", "longer", "deleted", "kept.parquet#1.2", "grown.parquet#0"]
+    names = ["touched", "same-size", "longer", "deleted", "emptied.parquet#0"]
     index_files(project, names)
     images, store = Path(project, "images"), FeatureStore(f"{project}/store")
     store.check_current(names)
-    for name in ("touched", "kept.parquet"):
-        os.utime(images / name, (1, 1))
-    for name, text in {"same-size": "SAME-SIZE", "longer": "x" * 9, "grown.parquet": ""}.items():
+    for name, text in {"same-size": "SAME-SIZE", "longer": "x" * 9, "emptied.parquet": ""}.items():
         (images / name).write_text(text)
-    os.utime(images / "same-size", (1, 1))
+    for name in ("touched", "same-size"):
+        os.utime(images / name, (1, 1))
     (images / "deleted").unlink()
-    with pytest.raises(PipelineError, match=r"3 images .* grown.parquet#0, longer, same-size\."):
+    with pytest.raises(PipelineError, match=r"3 images .* emptied.parquet#0, longer, same-size\."):
         store.check_current(names)
     shutil.rmtree(images)
     store.check_current(names)
@@ -164,12 +163,12 @@ def test_a_copy_looks_at_its_own_pictures_and_hashes_them_once(monkeypatch):
         assert store.folders() == [store.folder_of(NAMES[0])] == [Path.cwd() / pictures / "images"]
     Path("first/images/3.png").write_text("edited in the original")
     FeatureStore("copy/store").check_current(NAMES)
-    hashed, file_hash = [], origins.file_hash
-    monkeypatch.setattr(origins, "file_hash", lambda path: hashed.append(path) or file_hash(path))
+    hashed = []
+    monkeypatch.setattr(origins, "content_key", lambda c: hashed.append(c) or content_key(c))
     Path("copy/images/5.png").write_text("5.PNG")
     with pytest.raises(PipelineError, match=r"1 images .* 5\.png\..*copy/images"):
         FeatureStore("copy/store").check_current(NAMES)
-    assert [path.name for path in hashed] == ["5.png"]
+    assert hashed == [b"5.PNG"]
 
 
 def test_an_edit_in_a_copied_project_is_mended_as_advised():
