@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extract.foreign import Cut, Foreign, Item
-from pipeline.encoders.sources import content_key
 from pipeline.errors import PipelineError
+from pipeline.pictures.sources import content_key
 
 # Both layouts start with the id, and end with num_boxes, boxes and features.
 COLUMN_COUNTS = (6, 10)

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extract.foreign import Foreign, Item
-from pipeline.encoders.sources import content_key
 from pipeline.errors import PipelineError
+from pipeline.pictures.sources import content_key
 from pipeline.questions.matching import image_number
 from pipeline.store.reader import FeatureStore
 from pipeline.system.console import Progress, human_bytes, say

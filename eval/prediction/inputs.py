@@ -8,10 +8,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from pipeline.encoders.images import BadImageError
-from pipeline.encoders.listing import Listing
-from pipeline.encoders.sources import Reader, Source, content_key
 from pipeline.errors import PipelineError, examples
+from pipeline.pictures.images import BadImageError
+from pipeline.pictures.listing import Listing
+from pipeline.pictures.sources import Reader, Source, content_key
 from pipeline.questions.discovery import find_data
 from pipeline.questions.fields import find_fields, parse_columns
 from pipeline.questions.matching import CONTENT, ImageMatcher

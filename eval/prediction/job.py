@@ -11,9 +11,9 @@ from eval.asking import checked_choices, checked_question
 from eval.prediction import writers
 from eval.prediction.inputs import EveryPicture, Pictures, Table, stamp, table_path
 from eval.prediction.journal import Journal, Outcome, Task, journal_for
-from pipeline.encoders.decoding import Job
-from pipeline.encoders.listing import find_images
 from pipeline.errors import PipelineError
+from pipeline.pictures.decoding import Job
+from pipeline.pictures.listing import find_images
 from pipeline.runs.arguments import checked
 from pipeline.runs.manifest import checksum, encode
 from pipeline.runs.outputs import check_output, writing

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO, NamedTuple
 from PIL import Image
 
 from eval.asking import reply
-from pipeline.encoders.images import BadImageError, picture_of
-from pipeline.encoders.sources import MAX_FILE_BYTES, content_key
 from pipeline.errors import PipelineError
+from pipeline.pictures.images import BadImageError, picture_of
+from pipeline.pictures.sources import MAX_FILE_BYTES, content_key
 from pipeline.runs.arguments import checked, job_for
 from pipeline.runs.encoding import Features
 from pipeline.runs.heat import GRADIENT, Heat, data_address

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pipeline.encoders.sources import MAX_FILE_BYTES
+from pipeline.pictures.sources import MAX_FILE_BYTES
 
 FIELD_BYTES, FIELDS = 1 << 16, 8
 MAX_BODY_BYTES = MAX_FILE_BYTES + FIELDS * FIELD_BYTES

@@ -8,18 +8,14 @@ import msgspec
 
 from pipeline.encoders.resnet.layout import Place, output_shape
 from pipeline.errors import differences
+from pipeline.pictures.spec import PIXEL_RULES, Range
 from pipeline.system.sketches import unlike
 
 Colour = tuple[float, float, float]
-Range = tuple[float, float]
 Precision = Literal["fp32", "bf16", "fp16", "int8"]
 Storage = Literal["uint8", "float16"]
 
 IMAGENET_MEAN, IMAGENET_SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-# Rules that give other pixels for the same file need another number. Those of number 1 scale each
-# deep picture by its own extremes, and pass over colour profiles. Those of 1 and 2 take the first
-# of several frames or pages, and stretch a deep PPM to its header's maximum.
-PIXEL_RULES = 3
 
 
 class Extraction(msgspec.Struct, frozen=True, kw_only=True, tag="extraction", tag_field="source"):

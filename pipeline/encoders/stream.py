@@ -8,9 +8,9 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from pipeline.encoders.decoding import Decoded, Job, decode_ahead, decode_batch, loaded
 from pipeline.encoders.encoder import Encoder
-from pipeline.encoders.sources import Reader
+from pipeline.pictures.decoding import Decoded, Job, decode_ahead, decode_batch, loaded
+from pipeline.pictures.sources import Reader
 from pipeline.system.prefetch import on_each_core, using_threads
 
 # Images of 224 px in one batch. A CPU is fastest while a batch's maps stay in its cache.

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.encoders.encoder import auto_precision
-from pipeline.encoders.listing import Listing, find_images
 from pipeline.encoders.pretrained.families import FAMILIES
 from pipeline.encoders.resnet.layout import DEPTHS
 from pipeline.encoders.resnet.published import backbone_of
@@ -15,6 +14,7 @@ from pipeline.errors import PipelineError
 from pipeline.extraction import plan
 from pipeline.extraction.request import Request, checked
 from pipeline.extraction.update import extract_folder, report_failures
+from pipeline.pictures.listing import Listing, find_images
 from pipeline.runs.folder import Run
 from pipeline.store.folder import Folder, open_folder
 from pipeline.system.console import say

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from msgspec import structs
 
-from pipeline.encoders.decoding import Job
-from pipeline.encoders.depth import fits, range_for, span_of
 from pipeline.encoders.encoder import resnet
-from pipeline.encoders.images import BadImageError, Traits, deep_values, pixels_of
-from pipeline.encoders.listing import Listing
 from pipeline.encoders.resnet.int8 import calibrate
-from pipeline.encoders.sources import Reader, Source
 from pipeline.encoders.spec import PIXEL_RULES, Extraction, Range, range_text
 from pipeline.errors import PipelineError, examples
+from pipeline.pictures.decoding import Job
+from pipeline.pictures.depth import fits, range_for, span_of
+from pipeline.pictures.images import BadImageError, Traits, deep_values, pixels_of
+from pipeline.pictures.listing import Listing
+from pipeline.pictures.sources import Reader, Source
 from pipeline.store.scan import identify
 from pipeline.store.writer import StoreWriter
 from pipeline.system.console import say

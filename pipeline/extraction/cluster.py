@@ -16,13 +16,13 @@ import torch
 from distributed import Client, Future, KilledWorker, LocalCluster, as_completed, get_worker
 from filelock import BaseFileLock, FileLock, Timeout
 
-from pipeline.encoders.decoding import Job, decode_batch, main_hidden
 from pipeline.encoders.encoder import Encoder, auto_precision
-from pipeline.encoders.sources import Reader
 from pipeline.encoders.spec import Extraction
 from pipeline.encoders.stream import encode_batch, in_batches
 from pipeline.errors import PipelineError, examples
 from pipeline.extraction.compute import coded, finite_keys
+from pipeline.pictures.decoding import Job, decode_batch, main_hidden
+from pipeline.pictures.sources import Reader
 from pipeline.store.catalogue import Record
 from pipeline.store.folder import Folder, open_folder
 from pipeline.store.layout import Layout, is_store

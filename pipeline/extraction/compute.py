@@ -6,10 +6,10 @@ from functools import partial
 
 from torch import Tensor
 
-from pipeline.encoders.decoding import Job
 from pipeline.encoders.encoder import Encoder
 from pipeline.encoders.stream import Encoded, encode_all
 from pipeline.errors import PipelineError, examples
+from pipeline.pictures.decoding import Job
 from pipeline.store.coding import Coded, encode
 from pipeline.store.writer import StoreWriter
 from pipeline.system.console import Progress

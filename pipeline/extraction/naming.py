@@ -4,8 +4,8 @@ import os
 from collections.abc import Container, Iterable, Mapping
 from pathlib import Path, PurePath
 
-from pipeline.encoders.sources import CELL, source_of
 from pipeline.errors import OtherStoreError, examples
+from pipeline.pictures.sources import CELL, source_of
 from pipeline.store.origins import Entry
 from pipeline.store.scan import Seen
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from pipeline.encoders.listing import Listing
 from pipeline.encoders.pretrained.checkpoint import load_checkpoint
 from pipeline.encoders.pretrained.families import DEFAULT_SOURCES
 from pipeline.encoders.resnet.int8 import weight_bits
@@ -20,6 +19,7 @@ from pipeline.encoders.spec import Extraction
 from pipeline.errors import OtherStoreError, PipelineError, differences
 from pipeline.extraction.calibration import calibration_for
 from pipeline.extraction.request import Handling, Request
+from pipeline.pictures.listing import Listing
 from pipeline.runs.folder import TEXT, Run
 from pipeline.runs.weights import attention_weights, backbone_weights
 from pipeline.store.folder import Folder

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 import torch
 from msgspec import structs
 
-from pipeline.encoders.decoding import Job
 from pipeline.encoders.encoder import Encoder, native_precision
-from pipeline.encoders.listing import Failure, Listing
 from pipeline.encoders.spec import Extraction, Range
 from pipeline.errors import PipelineError, examples
 from pipeline.extraction import naming
 from pipeline.extraction.calibration import settle_pixels
 from pipeline.extraction.compute import compute_here
 from pipeline.extraction.plan import made_with
+from pipeline.pictures.decoding import Job
+from pipeline.pictures.listing import Failure, Listing
 from pipeline.store.folder import Folder
 from pipeline.store.layout import WEIGHTS, Layout, row_bytes
 from pipeline.store.reader import damaged_weights

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.encoders.listing import find_images
 from pipeline.encoders.pretrained.families import BLIP, SIGLIP
 from pipeline.errors import PipelineError
 from pipeline.fitting import stores
 from pipeline.fitting.candidates import KINDS, Fitting
+from pipeline.pictures.listing import find_images
 from pipeline.questions.dataset import UNSPLIT
 from pipeline.report.api import write_report
 from pipeline.runs.evaluation import Evaluation, evaluate_on, stores_for

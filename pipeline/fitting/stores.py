@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from pipeline.encoders.listing import Listing
 from pipeline.encoders.pretrained.families import BLIP, COSTS, DEFAULT_SOURCES
 from pipeline.errors import PipelineError, examples
 from pipeline.extraction.api import extract
+from pipeline.pictures.listing import Listing
 from pipeline.questions.dataset import UNSPLIT, DataSet
 from pipeline.questions.matching import CONTENT, ImageMatcher
 from pipeline.questions.table import distinct

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pipeline.encoders.images import BadImageError, picture_of
-from pipeline.encoders.sources import Reader, content_key, source_of
 from pipeline.encoders.spec import Extraction
+from pipeline.pictures.images import BadImageError, picture_of
+from pipeline.pictures.sources import Reader, content_key, source_of
 from pipeline.report.analysis import counted
 from pipeline.runs.evaluation import Evaluation
 from pipeline.runs.heat import Heat, data_address

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pipeline.encoders.decoding import Job
-from pipeline.encoders.images import BadImageError
-from pipeline.encoders.sources import MAX_FILE_BYTES, Source
 from pipeline.errors import PipelineError
+from pipeline.pictures.decoding import Job
+from pipeline.pictures.images import BadImageError
+from pipeline.pictures.sources import MAX_FILE_BYTES, Source
 from pipeline.questions.cells import as_text, parse_choices, shown
 from pipeline.questions.tokens import question_problem
 from pipeline.scoring.answer_text import answer_class

@@ -7,11 +7,11 @@ from itertools import chain
 
 import torch
 
-from pipeline.encoders.decoding import Job, decode_batch, loaded
 from pipeline.encoders.encoder import Encoder
-from pipeline.encoders.sources import Reader
 from pipeline.encoders.spec import Extraction
 from pipeline.encoders.stream import encode_all
+from pipeline.pictures.decoding import Job, decode_batch, loaded
+from pipeline.pictures.sources import Reader
 from pipeline.store.coding import Coded, encode
 from pipeline.system.prefetch import map_tensors
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from pipeline.encoders.images import BadImageError, picture_of
-from pipeline.encoders.sources import Reader, Source
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
+from pipeline.pictures.images import BadImageError, picture_of
+from pipeline.pictures.sources import Reader, Source
 from pipeline.questions.tokens import tokenize
 from pipeline.runs.answering import ABSENT, Scored, Voice, chances, not_finite
 from pipeline.runs.arguments import Picture, job_for

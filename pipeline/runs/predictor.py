@@ -12,10 +12,10 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from pipeline.encoders.decoding import Job
 from pipeline.encoders.encoder import Encoder
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
+from pipeline.pictures.decoding import Job
 from pipeline.questions.table import TEXTS
 from pipeline.runs import arguments
 from pipeline.runs.answering import Voice, batch_limits, plan_for, score_batches

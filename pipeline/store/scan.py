@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
-from pipeline.encoders.bands import Traits
-from pipeline.encoders.images import BadImageError, traits_of
-from pipeline.encoders.listing import Failure
-from pipeline.encoders.sources import EmptyCellError, Source, content_key, file_stamp, read_all
-from pipeline.encoders.spec import PIXEL_RULES
+from pipeline.pictures.bands import Traits
+from pipeline.pictures.images import BadImageError, traits_of
+from pipeline.pictures.listing import Failure
+from pipeline.pictures.sources import EmptyCellError, Source, content_key, file_stamp, read_all
+from pipeline.pictures.spec import PIXEL_RULES
 from pipeline.store.origins import Entry
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import msgspec
 
 from pipeline.encoders.encoder import auto_precision
-from pipeline.encoders.listing import find_images
 from pipeline.encoders.resnet.layout import before, format_blocks, parse_blocks
 from pipeline.encoders.resnet.weights import load_weights
 from pipeline.encoders.spec import Extraction
@@ -15,6 +14,7 @@ from pipeline.errors import PipelineError, differences
 from pipeline.extraction.plan import plan_store
 from pipeline.extraction.request import Request
 from pipeline.extraction.update import extract_folder, report_failures
+from pipeline.pictures.listing import find_images
 from pipeline.runs.folder import CACHE, Run
 from pipeline.runs.manifest import Tuning
 from pipeline.runs.weights import backbone_weights

@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 from pipeline import FeatureStore
 from pipeline.encoders import encoder
 from pipeline.encoders.encoder import Encoder, native_precision
-from pipeline.encoders.images import pixels_of
 from pipeline.encoders.resnet import int8, network
 from pipeline.encoders.resnet.weights import load_weights
 from pipeline.encoders.spec import mismatch
+from pipeline.pictures.images import pixels_of
 from pipeline.store.coding import encode
 from tests.support import reference
 from tests.support.project import TINY, ok, picture, refused, relative_error, write_pictures

@@ -15,9 +15,9 @@ from PIL import Image
 
 import pipeline
 from pipeline.encoders import stream
-from pipeline.encoders.decoding import Job
 from pipeline.encoders.encoder import Encoder
-from pipeline.encoders.sources import Source
+from pipeline.pictures.decoding import Job
+from pipeline.pictures.sources import Source
 from pipeline.runs.encoding import encode_pictures
 
 COLOR, HALF = "What color is it?", "\ud83d"

@@ -10,11 +10,11 @@ import torch
 from PIL import Image
 
 import pipeline
-from pipeline.encoders import decoding
-from pipeline.encoders.images import pixels_of
-from pipeline.encoders.sources import Source
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
+from pipeline.pictures import decoding
+from pipeline.pictures.images import pixels_of
+from pipeline.pictures.sources import Source
 from tests.support.project import TINY, ok, refused, relative_error, write_pictures
 
 
@@ -77,7 +77,7 @@ def test_processes_decode_as_threads_do(monkeypatch):
 
 def test_decoders_end_with_a_parent_that_is_killed():
     program = (
-        "from pipeline.encoders.decoding import *; "
+        "from pipeline.pictures.decoding import *; "
         "results = decode_ahead(len, [[0] * 1000] * 9, 9000, 2); "
         "print(next(results), flush=True); input()"
     )

@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import FeatureStore
-from pipeline.encoders import embedded
-from pipeline.encoders.sources import Reader, Source, content_key, read_picture
 from pipeline.errors import PipelineError
+from pipeline.pictures import embedded
+from pipeline.pictures.sources import Reader, Source, content_key, read_picture
 from pipeline.store import scan
-from tests.encoders.test_images import saved
+from tests.pictures.test_images import saved
 from tests.support.project import TINY, invoke, ok, picture, relative_error, write_pictures
 
 PNG = [saved(picture(seed), "PNG") for seed in range(6)]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from pipeline import FeatureStore
-from pipeline.encoders.sources import content_key, read_picture
+from pipeline.pictures.sources import content_key, read_picture
 from tests.support.project import TINY, ok, picture, refused, write_pictures
 
 

@@ -6,8 +6,8 @@ import tifffile
 from PIL import Image
 
 from pipeline import FeatureStore, load_run
-from pipeline.encoders.images import picture_of, pixels_of
 from pipeline.encoders.spec import mismatch
+from pipeline.pictures.images import picture_of, pixels_of
 from tests.support.project import TINY, invoke, ok, refused, relative_error, write_pictures
 
 EXTRACT = ("extract", *TINY, "--images")

@@ -19,10 +19,10 @@ from pydicom.encaps import encapsulate
 from pydicom.pixels import apply_modality_lut, apply_voi_lut
 
 import pipeline
-from pipeline.encoders import dicom, formats
-from pipeline.encoders.images import BadImageError, picture_of, traits_of
-from tests.encoders.test_images import GREY
-from tests.encoders.test_unusual_pictures import SPEC
+from pipeline.pictures import dicom, formats
+from pipeline.pictures.images import BadImageError, picture_of, traits_of
+from tests.pictures.test_images import GREY
+from tests.pictures.test_unusual_pictures import SPEC
 from tests.support.project import SMALL, TINY, invoke, ok, refused
 
 CASES = Path(__file__).parent / "cases"

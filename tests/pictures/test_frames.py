@@ -13,12 +13,12 @@ from msgspec import structs
 from PIL import Image, PngImagePlugin
 
 from pipeline import FeatureStore
-from pipeline.encoders import images
-from pipeline.encoders import tiff as tiffs
-from pipeline.encoders.images import BadImageError, picture_of, traits_of
 from pipeline.encoders.spec import mismatch
-from tests.encoders.test_images import GREY, saved
-from tests.encoders.test_unusual_pictures import SPEC, tiff
+from pipeline.pictures import images
+from pipeline.pictures import tiff as tiffs
+from pipeline.pictures.images import BadImageError, picture_of, traits_of
+from tests.pictures.test_images import GREY, saved
+from tests.pictures.test_unusual_pictures import SPEC, tiff
 from tests.support.project import TINY, invoke, ok, picture
 
 CASES = Path(__file__).parent / "cases"

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from pipeline import FeatureStore, PipelineError
-from pipeline.encoders.sources import content_key, file_stamp
 from pipeline.encoders.spec import Extraction
+from pipeline.pictures.sources import content_key, file_stamp
 from pipeline.store import layout, origins
 from pipeline.store.catalogue import Entry
 from pipeline.store.folder import open_folder

@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pipeline.encoders.images import BadImageError, pixels_of, traits_of
-from pipeline.encoders.sources import Reader, Source, content_key
-from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
+from pipeline.pictures.images import BadImageError, pixels_of, traits_of
+from pipeline.pictures.sources import Reader, Source, content_key
+from pipeline.pictures.spec import PixelSpec
 from pipeline.system.threads import map_ahead, map_ahead_on
 
 MAX_DECODERS = 32
@@ -47,7 +47,7 @@ def loaded(job: Job, reader: Reader) -> Job:
         return job._replace(source=error)
 
 
-def decode_batch(jobs: Sequence[Job], spec: Extraction) -> Decoded:
+def decode_batch(jobs: Sequence[Job], spec: PixelSpec) -> Decoded:
     decoded, pixels, reasons = [], [], {}
     for job in jobs:
         try:
@@ -58,7 +58,7 @@ def decode_batch(jobs: Sequence[Job], spec: Extraction) -> Decoded:
     return Decoded(decoded, np.stack(pixels) if pixels else None, reasons)
 
 
-def _content(job: Job, spec: Extraction) -> bytes | Image.Image:
+def _content(job: Job, spec: PixelSpec) -> bytes | Image.Image:
     content = Reader().read(job.source) if isinstance(job.source, Source) else job.source
     if isinstance(content, BadImageError):
         raise content

@@ -18,10 +18,10 @@ from pydicom import uid
 from pydicom.pixels import apply_color_lut, as_pixel_options, get_decoder
 from pydicom.pixels.decoders.base import Decoder
 
-from pipeline.encoders.bands import Bands, Header, Traits
-from pipeline.encoders.depth import eight_bits
-from pipeline.encoders.formats import MAX_BYTES, BadImageError, check_size, several_frames
-from pipeline.encoders.quiet import quietly
+from pipeline.pictures.bands import Bands, Header, Traits
+from pipeline.pictures.depth import eight_bits
+from pipeline.pictures.formats import MAX_BYTES, BadImageError, check_size, several_frames
+from pipeline.pictures.quiet import quietly
 
 PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 JPEGS = uid.JPEGTransferSyntaxes + uid.JPEGLSTransferSyntaxes + uid.JPEG2000TransferSyntaxes

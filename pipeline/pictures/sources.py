@@ -9,7 +9,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from pipeline.encoders.formats import MAX_BYTES, BadImageError
+from pipeline.pictures.formats import MAX_BYTES, BadImageError
 from pipeline.system.console import Progress
 from pipeline.system.files import from_printable
 from pipeline.system.threads import cores, map_ahead
@@ -84,7 +84,7 @@ class Reader:
     def read(self, source: Source) -> bytes:
         if source.row is None:
             return read_image(Path(source.path))
-        from pipeline.encoders.embedded import UNREADABLE, row_group
+        from pipeline.pictures.embedded import UNREADABLE, row_group
 
         try:
             column = (source.path, Path(source.path).stat().st_ctime_ns, source.column)

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from pipeline.encoders import images
-from pipeline.encoders.depth import range_for, span_of
-from pipeline.encoders.images import BadImageError, picture_of, pixels_of
 from pipeline.encoders.spec import Extraction
-from tests.encoders.test_images import GREY, saved
+from pipeline.pictures import images
+from pipeline.pictures.depth import range_for, span_of
+from pipeline.pictures.images import BadImageError, picture_of, pixels_of
+from tests.pictures.test_images import GREY, saved
 from tests.support.project import picture
 
 CASES = Path(__file__).parent / "cases"

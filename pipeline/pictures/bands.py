@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pipeline.encoders.formats import check_size, several_frames
+from pipeline.pictures.formats import check_size, several_frames
 
 GAP = rb"(?:\s|#[^\r\n]*+)++"
 PPM = re.compile(rb"P([2356])" + (GAP + rb"([0-9]+)") * 3 + rb"\s")

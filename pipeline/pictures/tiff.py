@@ -10,10 +10,10 @@ import tifffile
 from numpy.typing import NDArray
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from pipeline.encoders.bands import Bands, Header, Traits, alpha_of, colour_of, is_transparency
-from pipeline.encoders.depth import eight_bits
-from pipeline.encoders.formats import MAX_PIXELS, BadImageError, check_size, several_frames
-from pipeline.encoders.quiet import quietly
+from pipeline.pictures.bands import Bands, Header, Traits, alpha_of, colour_of, is_transparency
+from pipeline.pictures.depth import eight_bits
+from pipeline.pictures.formats import MAX_PIXELS, BadImageError, check_size, several_frames
+from pipeline.pictures.quiet import quietly
 
 PILLOW_COMPRESSIONS = (*range(1, 9), 32771, 32773, 32809, 32946, 34925, 50000)  # to ZSTD
 JPEGS = (COMPRESSION.OJPEG, COMPRESSION.JPEG)  # which are decoded to RGB

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pipeline.encoders import formats
-from pipeline.encoders.sources import Source
 from pipeline.errors import PipelineError, examples
+from pipeline.pictures import formats
+from pipeline.pictures.sources import Source
 from pipeline.system.files import printable
 
 TABLES = (".parquet", ".pq")
@@ -92,7 +92,7 @@ def _walk(folder: Path, failed: list[Failure]) -> Iterator[tuple[str, str]]:
 
 
 def _cells(name: str, path: str, failed: list[Failure]) -> Iterator[tuple[str, Source]]:
-    from pipeline.encoders import embedded
+    from pipeline.pictures import embedded
 
     try:
         if not Path(path).is_file():

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
-from pipeline.encoders import bands, first_rules, formats
-from pipeline.encoders.bands import Bands, Header, Traits
-from pipeline.encoders.colour import changes_colours, in_srgb
-from pipeline.encoders.depth import eight_bits, range_for, span_of
-from pipeline.encoders.formats import BadImageError
-from pipeline.encoders.spec import PIXEL_RULES, Extraction
+from pipeline.pictures import bands, formats, legacy_depth
+from pipeline.pictures.bands import Bands, Header, Traits
+from pipeline.pictures.colour import changes_colours, in_srgb
+from pipeline.pictures.depth import eight_bits, range_for, span_of
+from pipeline.pictures.formats import BadImageError
+from pipeline.pictures.spec import PIXEL_RULES, PixelSpec
 from pipeline.system.console import say
 
 # Above this, a picture is shrunk before it is turned and its colours are converted.
@@ -51,7 +51,7 @@ class _Flat(NamedTuple):
         return image.transpose(TURNS[self.orientation]) if self.orientation in TURNS else image
 
 
-def pixels_of(content: bytes | Image.Image, spec: Extraction) -> NDArray[np.uint8]:
+def pixels_of(content: bytes | Image.Image, spec: PixelSpec) -> NDArray[np.uint8]:
     """What the encoder sees: the whole picture, uncropped, as (size, size, 3) bytes."""
     shape, resampling = (spec.size, spec.size), Image.Resampling[spec.resampling.upper()]
     with _reasons():
@@ -61,7 +61,7 @@ def pixels_of(content: bytes | Image.Image, spec: Extraction) -> NDArray[np.uint
         return np.asarray(flat.finished().resize(shape, resampling))
 
 
-def picture_of(content: bytes | Image.Image, spec: Extraction | None = None) -> Image.Image:
+def picture_of(content: bytes | Image.Image, spec: PixelSpec | None = None) -> Image.Image:
     """The picture at its own size, upright and in 8-bit RGB, by the spec's rules.
 
     Where no spec gives a range, a deep picture is scaled as a store of it alone would be.
@@ -131,11 +131,11 @@ def _open_heic(content: bytes) -> Image.Image:
 def _header(content: bytes, rules: int) -> Header | None:
     """None for a picture that Pillow reads."""
     if formats.DICOM.match(content):  # first, since its preamble may be a TIFF's header
-        from pipeline.encoders.dicom import dicom_header
+        from pipeline.pictures.dicom import dicom_header
 
         return dicom_header(content)
     if formats.TIFF.match(content):
-        from pipeline.encoders.tiff import tiff_header
+        from pipeline.pictures.tiff import tiff_header
 
         return tiff_header(content, rules)
     if content.startswith(b"\x89PNG") and rules > 1:
@@ -148,7 +148,7 @@ def _check_frames(content: bytes, image: Image.Image | None, rules: int) -> None
     if formats.DICOM.match(content):
         return
     if formats.TIFF.match(content):
-        from pipeline.encoders.tiff import has_several
+        from pipeline.pictures.tiff import has_several
 
         several = rules < 3 and has_several(content)
     else:
@@ -172,7 +172,7 @@ def _warn_of_first_frames() -> None:
     )
 
 
-def _flat(content: bytes | Image.Image, spec: Extraction | None, least_side: int) -> _Flat:
+def _flat(content: bytes | Image.Image, spec: PixelSpec | None, least_side: int) -> _Flat:
     """Given `least_side`, a JPEG is decoded at a half, a quarter or an eighth, if as much stays."""
     rules = spec.pixel_rules if spec else PIXEL_RULES
     if isinstance(content, Image.Image):
@@ -187,7 +187,7 @@ def _flat(content: bytes | Image.Image, spec: Extraction | None, least_side: int
         _check_frames(content, image := _open(content), rules)
         if least_side:
             image.draft(None, (least_side, least_side))
-        image = first_rules.load(image, content) if rules == 1 else image
+        image = legacy_depth.load(image, content) if rules == 1 else image
     image.load()  # before the orientation is read: Pillow turns a TIFF as it loads it
     orientation = bands.orientation_of(image)
     profile = image.info.get("icc_profile") if rules > 1 else None
@@ -203,13 +203,13 @@ def _has_deep_mode(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
-def _scaled(values: NDArray, spec: Extraction | None) -> NDArray[np.uint8]:
+def _scaled(values: NDArray, spec: PixelSpec | None) -> NDArray[np.uint8]:
     if spec and spec.pixel_rules == 1:
-        return first_rules.eight_bits(values)
+        return legacy_depth.eight_bits(values)
     return eight_bits(values, (spec and spec.range) or range_for([span_of(values)]))
 
 
-def _from_bands(read: Bands, spec: Extraction | None) -> Image.Image:
+def _from_bands(read: Bands, spec: PixelSpec | None) -> Image.Image:
     colour = read.colour
     if read.window and not (spec and spec.window == "range"):
         colour = read.window(colour)

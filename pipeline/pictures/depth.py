@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.encoders.spec import Range
+from pipeline.pictures.spec import Range
 
 USUAL_TOPS = (1, 255, 1023, 4095, 16383, 65535)
 MOST_VALUES = 1 << 18  # looked at in one picture

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.encoders.formats import looks_like_picture
+from pipeline.pictures.formats import looks_like_picture
 
 UNREADABLE = (OSError, ValueError, IndexError, pa.ArrowException)
 ROWS_AT_ONCE, SNIFFED = 8, 16

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 import pipeline
-from pipeline.encoders import formats
-from pipeline.encoders.images import BadImageError, picture_of
+from pipeline.pictures import formats
+from pipeline.pictures.images import BadImageError, picture_of
 from tests.support.project import TINY, invoke, ok, picture, write_pictures
 
 GREY = np.arange(256, dtype=np.uint8).reshape(8, 32)

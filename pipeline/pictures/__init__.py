@@ -1,0 +1,1 @@
+"""From files to pixels. Nothing here loads a network, or torch."""
