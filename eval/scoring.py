@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from pipeline.runs.scores import left_out_notes
-from pipeline.scoring.accuracy import rule_in_words
+from pipeline.scoring.accuracy import left_out_notes, rule_in_words
 from pipeline.scoring.intervals import Difference
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from pipeline.questions.discovery import find_data
+from pipeline.questions.memory import saved_rows
 from pipeline.runs.manifest import Division
 from pipeline.runs.splits import Located, Splits
 from pipeline.store.reader import FeatureStore
@@ -29,14 +30,16 @@ class Dataset(torch.utils.data.Dataset):
         split: str | None = "train",
         columns: str | Mapping[str, str] | None = None,
         skip_missing: bool = False,
+        answer_keys: str | None = None,
     ) -> None:
         self.store = features if isinstance(features, FeatureStore) else FeatureStore(features)
-        found = find_data(data, self.store.folders(), columns)
-        if split in ("train", "val"):
-            division = Division(skip_missing=skip_missing)
-            located = Splits(found, self.store, ["train"], division).read(split)
-        else:
-            located = Located.find(found.choose(split), self.store, skip_missing)
+        with saved_rows(data, columns, pictures=False) as rows:
+            found = find_data(rows.data, self.store.folders(), columns, answer_keys)
+            if split in ("train", "val"):
+                division = Division(skip_missing=skip_missing)
+                located = Splits(found, self.store, ["train"], division).read(split)
+            else:
+                located = Located.find(found.choose(split), self.store, skip_missing)
         self._table = located.table.select(["id", "image", "question", "answers"]).combine_chunks()
         self._images = located.images
 

@@ -64,7 +64,7 @@ class Recipe(Struct, frozen=True):
     splits: Annotated[tuple[str, ...], Meta(min_length=1)] = ("train",)
     answers: Count = 3000
     word_vectors: str = "minilm"
-    rule: Literal["auto", "2021", "2016"] = "auto"
+    rule: Literal["auto", "2021", "2016", "exact", "consensus"] = "auto"
     loss: Literal["softmax", "binary"] = "softmax"
     optimizer: Literal["amsgrad", "adamax"] = "amsgrad"
     learning_rate: Annotated[float, Meta(gt=0)] = 7e-4

@@ -9,7 +9,6 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from pipeline.scoring.intervals import Difference
-from pipeline.system.files import replacing, write_bytes
 
 Row = dict[str, Any]
 
@@ -39,7 +38,7 @@ def write_csv(path: Path, rows: list[Row]) -> None:
         # A spreadsheet would run a name that starts like a formula.
         name = re.sub(r"^(?=\s*[=+\-@])", "'", row["variant"])
         writer.writerow([name, *("" if row[key] is None else f"{row[key]:.2f}" for key in numbers)])
-    write_bytes(path, text.getvalue().encode())
+    path.write_bytes(text.getvalue().encode())
 
 
 def write_plot(path: Path, rows: list[Row]) -> None:
@@ -60,5 +59,4 @@ def write_plot(path: Path, rows: list[Row]) -> None:
     handles, labels = right.get_legend_handles_labels()
     if once := dict(zip(labels, handles, strict=True)):
         right.legend(once.values(), once)
-    with replacing(path) as partial:
-        figure.savefig(partial, format="png", dpi=120)
+    figure.savefig(path, format="png", dpi=120)

@@ -20,6 +20,7 @@ seed = click.option("--seed", type=int, help="[default: 0]")
 folds = click.option("--folds", type=click.IntRange(2), metavar="K", help="Cross-validate.")
 training = options.together(
     options.questions,
+    options.answer_keys,
     options.skip_missing,
     options.preset,
     click.option("--config", type=options.PATH, metavar="FILE.toml", help="A file of settings."),
@@ -128,6 +129,7 @@ def ablate(
     runs: Path,
     data: tuple[str, ...],
     columns: str | None,
+    answer_keys: str | None,
     skip_missing: bool,
     preset: str | None,
     config: Path | None,
@@ -145,7 +147,7 @@ def ablate(
     Example:
       pipeline ablate table2 --seeds 3
     """
-    from pipeline.runs.outputs import check_output, record_output
+    from pipeline.runs.outputs import check_output, writing
     from pipeline.settings import gather
     from train.variants import load_table
 
@@ -159,13 +161,13 @@ def ablate(
     for file in files:
         if not ablation_table.is_earlier_output(file):
             check_output(file, "an ablation", "--runs")
-    questions = DataOptions(data, columns, skip_missing)
+    questions = DataOptions(data, columns, skip_missing, answer_keys)
     rows = Ablation(runs, questions, images, split or "val", seeds, device).run(variants)
     for file, write in zip(
         files, (ablation_table.write_csv, ablation_table.write_plot), strict=True
     ):
-        write(file, rows)
-        record_output(file, "an ablation")
+        with writing(file, "an ablation") as partial:
+            write(partial, rows)
     note = "" if Path(table).is_file() else "Published figures are the paper's, on VQA's val. "
     text = f"{ablation_table.as_table(rows)}\n{note}Wrote {files[0]} and {files[1]}."
     options.show({"variants": rows, "csv": str(files[0]), "plot": str(files[1])}, as_json, text)

@@ -13,8 +13,11 @@ FIRST_ROWS = 3
 
 @click.command()
 @options.questions
+@options.answer_keys
 @options.as_json
-def data(data: tuple[str, ...], columns: str | None, as_json: bool) -> dict[str, Any]:
+def data(
+    data: tuple[str, ...], columns: str | None, answer_keys: str | None, as_json: bool
+) -> dict[str, Any]:
     """Show how the question files are read: splits, counts, columns and first rows.
 
     \b
@@ -25,16 +28,18 @@ def data(data: tuple[str, ...], columns: str | None, as_json: bool) -> dict[str,
     from pipeline.questions.discovery import find_data
     from pipeline.questions.overview import overview
 
-    result = overview(find_data(data, columns=columns), FIRST_ROWS)
+    result = overview(find_data(data, (), columns, answer_keys), FIRST_ROWS)
     return options.show(result, as_json, printable(_as_text(result)))
 
 
 def _as_text(result: dict[str, Any]) -> str:
+    from pipeline.questions.table import CAUSES
+
     lines = []
     for name, split in result["splits"].items():
         counts = f"{name}: {split['questions']:,} questions on {split['images']:,} images"
         counts += f" in {split['groups']:,} groups" * bool(split["groups"])
-        counts += f"; {split['blank']:,} more have no answer" * bool(split["blank"])
+        counts += "".join(f"; {split[k]:,} more {why}" for k, why in CAUSES.items() if split[k])
         lines += [counts + "; no answers" * (not split["answered"])]
         lines += [f"  files    {examples(split['files'], 3)}"]
         if split["columns"]:
@@ -44,6 +49,8 @@ def _as_text(result: dict[str, Any]) -> str:
             choices = f"  (of {examples(row['choices'])})" * bool(row["choices"])
             said = f"{row['image']} | {row['question']} | {examples(row['answers'], 4)}{choices}"
             lines += ["  " + "".join(c if c.isprintable() else " " for c in said)]
+    if result["answer_keys"]:
+        lines += [f"Answers beside choices are read as --answer-keys {result['answer_keys']}."]
     if result["passed_over"]:
         lines += [f"Passed over: {', '.join(result['passed_over'])}"]
     if not {"val"} & result["splits"].keys() and {"train", "all"} & result["splits"].keys():

@@ -45,6 +45,11 @@ trust_code = click.option(
     "--trust-code", is_flag=True, help="Import the model that someone else's run names."
 )
 preset = click.option("--preset", metavar="NAME", help="A row of a paper's table: docs/papers.md.")
+answer_keys = click.option(
+    "--answer-keys",
+    type=click.Choice(["letters", "from-0", "from-1", "text"]),
+    help="What the answers beside choices are.  [default: the run's; else the one way that fits]",
+)
 questions = together(
     click.option(
         "--data",

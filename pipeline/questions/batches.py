@@ -19,6 +19,7 @@ class Reading:
     # A glance at the first records; the fields that we use; or every field, as it is.
     extent: Literal["glance", "used", "all"] = "used"
     roles: tuple[str, ...] = ("image", "question")  # the last marks the records among other things
+    earlier: bool = False  # whether cells mean what they did to a run of formats 1 to 3
     _found: dict[tuple[str, ...], Fields] = field(default_factory=dict)
 
     @property

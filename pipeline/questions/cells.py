@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from pipeline.questions.choices import Choices
 from pipeline.questions.matching import CONTENT
 from pipeline.questions.sources import decode_json
 
@@ -64,6 +65,11 @@ def image_of(cell: Any) -> str:
     return label_of(cell.get("path", cell) if isinstance(cell, dict) else cell)
 
 
+def embedded_in(cell: Any) -> Embedded | None:
+    items = cell if isinstance(cell, list) else [cell]
+    return next((item for item in items if isinstance(item, Embedded)), None)
+
+
 def answers_of(cell: Any, plural: bool = False) -> list[str]:
     """One answer, a real list or object, or one as JSON, Python or NumPy print it into a cell."""
     if type(cell) is str:
@@ -80,14 +86,42 @@ def answers_of(cell: Any, plural: bool = False) -> list[str]:
 
 def parse_choices(cell: Any) -> list[str]:
     """A real list, a printed list, or text with commas; a choice that has a comma is quoted."""
-    if isinstance(cell, dict) and not cell.keys() & set(ANSWER_KEYS):  # {"A": "red", "B": "blue"}
-        cell = list(cell.values())
-    if isinstance(cell, str) and not cell.lstrip().startswith("["):
-        try:
-            cell = next(csv.reader([" ".join(cell.splitlines())], skipinitialspace=True), [])
-        except csv.Error as error:
-            raise ValueError(f"cannot read the choices: {error}") from None
-    return answers_of(cell, plural=True)
+    return list(filter(None, choices_of(cell).unprefixed().texts))
+
+
+def choices_of(cell: Any) -> Choices:
+    """As `parse_choices`, with their labels and their gaps."""
+    if isinstance(cell, str):
+        text = cell.strip()
+        if text[:1] + text[-1:] == "{}" and ":" in text:
+            cell = _literal(text)
+        elif text.startswith("["):
+            cell = _printed(text, plural=True)
+        else:
+            cell = _separated(text)
+    match cell:
+        case {"text": list(texts), "label": list(labels)} if len(texts) == len(labels):
+            pass
+        case dict() if not cell.keys() & set(ANSWER_KEYS):  # {"A": "red", "B": "blue"}
+            texts, labels = list(cell.values()), list(cell)
+        case [{"label": _, "text": _}, *_] if all(isinstance(item, dict) for item in cell):
+            texts, labels = cell, [item.get("label") for item in cell]
+        case list() if not any(isinstance(item, list | dict) for item in cell):
+            texts, labels = cell, []
+        case _:
+            return Choices(answers_of(cell, plural=True))
+    plain = [text_of(t.get("text") if isinstance(t, dict) else t) for t in texts]
+    return Choices(plain, list(map(label_of, labels)))
+
+
+def _separated(text: str) -> list[str]:
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    if len(lines) > 1 and not any(line.endswith(",") for line in lines):
+        return lines
+    try:
+        return next(csv.reader([" ".join(lines)], skipinitialspace=True), [])
+    except csv.Error as error:
+        raise ValueError(f"cannot read the choices: {error}") from None
 
 
 def _printed(text: str, plural: bool) -> Any:

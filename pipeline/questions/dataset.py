@@ -2,8 +2,9 @@
 
 import re
 from bisect import bisect
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -13,11 +14,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.errors import PipelineError, examples
-from pipeline.questions.fields import Columns, Fields, find_fields
+from pipeline.questions import choices
+from pipeline.questions.batches import Reading
+from pipeline.questions.choices import EARLIER, TEXT, Answered
+from pipeline.questions.fields import INDEXES, Columns, Fields, find_fields, plain
 from pipeline.questions.official import is_ok_vqa, read_gqa, read_vqa
 from pipeline.questions.plain import read_plain
 from pipeline.questions.splits import SPELLINGS, UNSPLIT, split_name
-from pipeline.questions.table import Split, distinct, make_table
+from pipeline.questions.table import (
+    BLANK,
+    CAUSES,
+    NO_PICTURE,
+    TOO_LONG,
+    Split,
+    distinct,
+    has_choices,
+    has_votes,
+    make_table,
+    too_long,
+    with_column,
+)
+from pipeline.questions.tokens import question_problem
 from pipeline.system.console import say
 
 SHARD = re.compile(
@@ -46,8 +63,11 @@ class DataSet:
     given: list[tuple[str, Path]] = field(default_factory=list)  # with `columns`, finds it again
     passed_over: list[str] = field(default_factory=list)
     named: Source | None = None  # the file that was named on its own
-    _tables: dict[Source, tuple[pa.Table, bool]] = field(default_factory=dict)
-    _read: dict[str, Split] = field(default_factory=dict)
+    asked_keys: str | None = None  # by --answer-keys
+    remembered: str | None = None  # the `answer_keys` of a run
+    _tables: dict[Source, tuple[pa.Table, bool]] = field(default_factory=dict, init=False)
+    _answered: dict[tuple[Source, str], Answered] = field(default_factory=dict, init=False)
+    _read: dict[str, Split] = field(default_factory=dict, init=False)
 
     @property
     def anchor(self) -> Path:
@@ -67,6 +87,27 @@ class DataSet:
         """Whether val is really the test set, as OK-VQA's is, so that no epoch is chosen on it."""
         official = (s for s in self.sources if (s.kind, s.split) == ("vqa", "val") and not s.forced)
         return any(is_ok_vqa(source.path, source.annotations) for source in official)
+
+    @property
+    def answer_keys(self) -> str | None:
+        """What the answers beside choices are, for a run to remember once its splits are read."""
+        if self.remembered == EARLIER:
+            return EARLIER
+        return self._keys if self._answered else self.asked_keys or self.remembered
+
+    @property
+    def settled_columns(self) -> dict[str, str]:
+        """`columns`, and whether answer1, answer2, ... are choices: a test file cannot tell."""
+        first = self.files(self.splits[0])[0]
+        numbered = self.fields(first).get("numbered", ())
+        shared = numbered and all(set(numbered) <= set(source.names) for source in self.sources)
+        if shared and "choices" not in self.fields(first) and has_choices(self._table(first)[0]):
+            return self.columns | {"choices": "+".join(numbered)}
+        return self.columns
+
+    def read_afresh(self) -> "DataSet":
+        """The same files, without what a run remembered of them."""
+        return replace(self, remembered=None)
 
     def has(self, name: str) -> bool:
         return split_name(name) in self._files
@@ -95,7 +136,7 @@ class DataSet:
         return self._files[split_name(name)]
 
     def fields(self, source: Source) -> Fields:
-        return find_fields(source.names, self._columns_for(source))
+        return find_fields(source.names, self.columns_for(source))
 
     @cached_property
     def _files(self) -> dict[str, list[Source]]:
@@ -148,7 +189,7 @@ class DataSet:
 
     def _assemble(self, name: str, sources: Sequence[Source]) -> Split:
         _check_shards(name, sources)
-        parts = [self._rows(source, name) for source in sources]
+        parts = [self._with_answers(source, name) for source in sources]
         table, numbered = pa.concat_tables(parts), any(self._table(s)[1] for s in sources)
         if len(parts) > 1 and numbered:
             table = table.set_column(0, "id", pa.array(np.arange(1, len(table) + 1)).cast("string"))
@@ -156,16 +197,48 @@ class DataSet:
             ends = list(accumulate(map(len, parts)))
             columns = {column: table[column] for column in ("id", "image", "question")}
             make_table(columns, lambda at: str(sources[bisect(ends, at)].path))
-        answered = pc.list_value_length(table["answers"]).to_numpy() > 0
-        if answered.all() or not answered.any():
-            return Split(name, sources[0].kind, table, numbered)
-        blank = table.filter(~answered)
-        shown = [f"'{row['question']}' ({row['image']})" for row in blank[:3].to_pylist()]
-        say(
-            f"{examples([s.path for s in sources], 2)}: left out {len(blank):,} of {len(table):,} "
-            f"questions of '{name}' that have no answer, such as {', '.join(shown)}."
-        )
-        return Split(name, sources[0].kind, table.filter(answered), numbered, blank)
+        if sources[0].kind == "table" and has_votes(table) is False and not self._has_votes:
+            table = with_column(table, "alternatives", np.ones(len(table), bool))
+        split = Split(name, sources[0].kind, table, numbered, answer_keys=self.answer_keys)
+        split = replace(split, columns=self.columns_for(sources[0]), folder=sources[0].folder)
+        return _omit(split, examples([source.path for source in sources], 2))
+
+    def _with_answers(self, source: Source, name: str) -> pa.Table:
+        """The rows, with each key replaced by the choice that it stands for."""
+        table = self._rows(source, name)
+        part = self._part(source, name, table)
+        if self.remembered == EARLIER:
+            offered = self.fields(source).get("choices") or self.fields(source).get("numbered", ())
+            first = int(len(offered) > 1 and not plain(offered[0]).endswith("0"))
+            answers = part and part.under(choices.as_earlier(part, first))
+        elif (part and part.is_hidden) or _only_question_marks(table):
+            say(f"{source.path}: every answer of '{name}' is one placeholder, so it has none.")
+            answers = [[]] * len(table)
+        else:
+            answers = part and part.under(self._keys if self._keys in part.fitting else TEXT)
+        return with_column(table, "answers", answers) if answers else table
+
+    def _part(self, source: Source, name: str, table: pa.Table) -> Answered | None:
+        if (source, name) not in self._answered and has_choices(table):
+            is_index = plain(self.fields(source).get("answer", ("",))[0]) in INDEXES
+            self._answered[source, name] = Answered(source.path, table, is_index)
+        return self._answered.get((source, name))
+
+    @cached_property
+    def _keys(self) -> str:
+        parts = [part for each in self._readable() if (part := self._part(*each))]
+        return choices.decide(parts, self.asked_keys, self.remembered)
+
+    @cached_property
+    def _has_votes(self) -> bool:
+        return any(has_votes(table) for _, _, table in self._readable())
+
+    def _readable(self) -> Iterator[tuple[Source, str, pa.Table]]:
+        """Each split's rows in each file. A file's faults wait until its own split is asked for."""
+        for name, sources in self._files.items():
+            for source in sources:
+                with suppress(PipelineError):
+                    yield source, name, self._rows(source, name)
 
     def _table(self, source: Source) -> tuple[pa.Table, bool]:
         if source not in self._tables:
@@ -174,13 +247,13 @@ class DataSet:
             elif source.kind == "gqa" and not source.names:
                 self._tables[source] = read_gqa(source.path), False
             else:
-                columns = self._columns_for(source)
+                reading = Reading(self.columns_for(source), earlier=self.remembered == EARLIER)
                 self._tables[source] = read_plain(
-                    source.path, source.annotations, columns, source.folder
+                    source.path, source.annotations, reading, source.folder
                 )
         return self._tables[source]
 
-    def _columns_for(self, source: Source) -> Columns:
+    def columns_for(self, source: Source) -> Columns:
         if source.kind == "vizwiz":
             return {"id": "image", "image": "image", **self.columns}
         # A test file lacks `answer`, and its answer1, answer2, ... are choices if train's are.
@@ -190,6 +263,37 @@ class DataSet:
             if alike and any(self._table(other)[0]["choices"][:50].to_pylist()):
                 return {**self.columns, "answer": "", "choices": "+".join(own)}
         return self.columns
+
+
+def _only_question_marks(table: pa.Table) -> bool:
+    return bool(pc.all(pc.equal(pc.list_flatten(table["answers"]), "?")).as_py())
+
+
+def _omit(split: Split, files: str) -> Split:
+    """Without the rows that no model can be trained or scored on. Each cause is announced."""
+    table, omitted = split.table, {}
+    blank = pc.list_value_length(table["answers"]).to_numpy() == 0
+    causes = {
+        BLANK: blank & ~blank.all(),
+        NO_PICTURE: pc.equal(table["image"], "").to_numpy(),
+        TOO_LONG: too_long(table),
+    }
+    kept = np.ones(len(table), bool)
+    for cause, marked in causes.items():
+        if not (rows := kept & marked).any():
+            continue
+        omitted[cause], kept = table.filter(rows), kept & ~rows
+        first = omitted[cause][:3].to_pylist()
+        if not kept.any():
+            problem = question_problem(first[0]["question"]) or "the image is empty"
+            raise PipelineError(
+                f"{files}, row {first[0]['row'] or 1}: {problem}. No question of '{split.name}' "
+                "is left without such rows. Mend them, or name other fields with --columns."
+            )
+        shown = (f"'{r['question'][:50]}' ({r['image'] or 'row ' + str(r['row'])})" for r in first)
+        which = f"questions of '{split.name}' that {CAUSES[cause]}, such as {', '.join(shown)}"
+        say(f"{files}: left out {rows.sum():,} of {len(table):,} {which}.")
+    return replace(split, table=table.filter(kept), omitted=omitted) if omitted else split
 
 
 def _check_shards(name: str, sources: Sequence[Source]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import PipelineError, examples
+from pipeline.errors import PipelineError, examples, unknown
 from pipeline.questions.candidates import (
     Candidate,
     examine_all,
@@ -16,6 +16,7 @@ from pipeline.questions.candidates import (
     scan,
     scan_splits,
 )
+from pipeline.questions.choices import READINGS
 from pipeline.questions.dataset import DataSet, Source
 from pipeline.questions.families import best_family, families_of, settle
 from pipeline.questions.fields import Columns, find_fields, found_fields, parse_columns
@@ -30,13 +31,20 @@ ASSIGNMENT = re.compile(r"([\w-]+)=(.+)", re.DOTALL)
 
 
 def find_data(
-    data: Data = None, also: Iterable[Path] = (), columns: str | Mapping[str, object] | None = None
+    data: Data = None,
+    also: Iterable[Path] = (),
+    columns: str | Mapping[str, object] | None = None,
+    answer_keys: str | None = None,
+    remembered: str | None = None,
 ) -> DataSet:
     """`data` is a folder, any file of the data set, or SPLIT=PATH for each split.
 
     Without it, the usual places are tried, and then the folders in `also`. Pairs, as in
     `DataSet.given`, are a record of an earlier choice: no file in them is named on its own.
+    `remembered` is an earlier `DataSet.answer_keys`, such as a run's: it holds where it fits.
     """
+    if answer_keys not in (None, *READINGS):
+        raise unknown("--answer-keys", str(answer_keys), READINGS)
     mapping, given = parse_columns(columns), _pairs(data)
     for _, path in given:
         if not path.exists():
@@ -65,6 +73,7 @@ def find_data(
         isinstance(item, list | tuple) for item in data
     )
     found = replace(found, columns=mapping, named=None if recorded else found.named)
+    found.asked_keys, found.remembered = answer_keys, None if answer_keys else remembered
     _check_columns(found)
     if found.passed_over:
         say(

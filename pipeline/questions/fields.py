@@ -28,6 +28,7 @@ USUAL = {
     }.items()
 }
 DOUBTFUL = ("prompt", "instruction", "sent", "text")  # these name captions as often as questions
+INDEXES = ("correctchoiceidx", "answeridx", "answerindex")  # answers that are keys by their name
 NUMBERED_ANSWER = re.compile(r"answer([0-9]{1,3})")
 NUMBERED_CHOICE = re.compile(r"(?:choice|option)([0-9]{1,3}|[a-z])")
 AGAIN = " (again)"  # tells a header's second column from its first

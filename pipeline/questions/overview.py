@@ -8,7 +8,7 @@ from pipeline.questions.table import distinct
 
 def overview(data: DataSet, rows: int) -> dict[str, Any]:
     splits = {name: _describe(data, name, rows) for name in data.splits}
-    return {"splits": splits, "passed_over": data.passed_over}
+    return {"splits": splits, "answer_keys": data.answer_keys, "passed_over": data.passed_over}
 
 
 def _describe(data: DataSet, name: str, rows: int) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def _describe(data: DataSet, name: str, rows: int) -> dict[str, Any]:
         "images": len(distinct(split.table["image"])[0]),
         "groups": len(set(distinct(split.table["group"])[0]) - {""}),
         "answered": split.answered,
-        "blank": split.blank,
+        **split.omissions,
         "files": list(map(str, dict.fromkeys(files))),
         "columns": {role: "+".join(names) for role, names in fields.items()},
         "first": {key: first[0][key] for key in ("image", "question", "answers")},

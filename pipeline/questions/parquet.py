@@ -45,20 +45,32 @@ def _batches(file: Any, reading: Reading) -> Iterator[Batch]:
     for batch in file.iter_batches(reading.batch_size, columns=read, use_threads=False):
         columns = dict.fromkeys(schema.names, [None] * len(batch))
         for name, column in zip(batch.schema.names, batch, strict=True):
-            if pa.types.is_floating(column.type) and (reading.extent != "all"):
-                # Whole numbers that pandas made floats, to hold a gap, come back as "2" from Arrow.
-                columns[name] = [
-                    None if c == "nan" else c for c in column.cast("string").to_pylist()
-                ]
-            elif name in labels:
-                columns[name] = [_label(cell, labels[name]) for cell in column.to_pylist()]
-            else:
-                columns[name] = column.to_pylist()
+            columns[name] = _cells(column, labels.get(name), reading.extent != "all")
         columns |= {name: list(islice(cells, len(batch))) for name, cells in pictures.items()}
         yield Batch(range(done + 1, done + len(batch) + 1), dict(columns))
         done += len(batch)
     if not done:
         yield Batch([], dict.fromkeys(schema.names, ()))
+
+
+def arrow_records(batch: Any, schema: Any) -> list[dict[str, Any]]:
+    """The rows of an Arrow table, whose `schema` may name its class labels."""
+    labels = _class_labels(schema)
+    columns = {name: _cells(batch[name], labels.get(name)) for name in batch.schema.names}
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def content_key(content: bytes) -> str:
+    """As a store knows the picture."""
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _cells(column: Any, classes: list[str] | None, spelt: bool = True) -> list[Any]:
+    if spelt and pa.types.is_floating(column.type):
+        # Whole numbers that pandas made floats, to hold a gap, come back as "2" from Arrow.
+        return [None if cell == "nan" else cell for cell in column.cast("string").to_pylist()]
+    cells = column.to_pylist()
+    return list(cells) if classes is None else [_label(cell, classes) for cell in cells]
 
 
 def _has_bytes(kind: Any) -> bool:
@@ -80,7 +92,7 @@ def _digest(cell: Any) -> Any:
     content, path = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
     if not isinstance(content, bytes) or not content:
         return path
-    return Embedded(hashlib.sha256(content).hexdigest()[:32], path)
+    return Embedded(content_key(content), path)
 
 
 def _class_labels(schema: Any) -> dict[str, list[str]]:

@@ -7,34 +7,45 @@ import pyarrow as pa
 
 from pipeline.errors import PipelineError, examples
 from pipeline.questions.batches import Reading
-from pipeline.questions.cells import label_of, text_of
-from pipeline.questions.fields import Columns, plain
+from pipeline.questions.cells import embedded_in, label_of
+from pipeline.questions.fields import plain
 from pipeline.questions.sheet import Sheet
 from pipeline.questions.table import make_table
-from pipeline.system.console import say
 
 LABELS = ("split", "group", "answer_type", "question_type")
 ANNOTATED = ("id", "answer")
 
 
 def read_plain(
-    path: Path, annotations: Path | None, columns: Columns, folder: str
+    path: Path, annotations: Path | None, reading: Reading, folder: str
 ) -> tuple[pa.Table, bool]:
     """The table, and whether its ids are only numbers from 1, which pass over empty rows."""
-    sheet = Sheet.read(path, Reading(columns))
+    sheet = Sheet.read(path, reading)
     found: dict[str, list[Any]] = {
         "image": sheet.images(folder),
-        "question": sheet.column("question", text_of),
+        "question": sheet.questions(),
         "answers": sheet.answers(),
+        "row": list(sheet.batch.numbers),
     }
     found |= {
         role: sheet.column(role, label_of) for role in ("id", *LABELS) if role in sheet.fields
     }
+    if path.suffix.lower() == ".parquet":
+        cells = zip(sheet.column("image", embedded_in), sheet.batch.numbers, strict=True)
+        found["image_name"] = [e.path or f"{path.name}#{row - 1}" if e else "" for e, row in cells]
     if sheet.fields.keys() & {"choices", "numbered"}:
         found["choices"] = sheet.choices()
+        found["offered"] = [row.texts for row in sheet.offered]
+        found["labels"] = [row.labels for row in sheet.offered]
     sheet.check()
     if annotations is not None:
-        _join(found, path, Sheet.read(annotations, Reading(columns, roles=ANNOTATED)))
+        _join(
+            found,
+            path,
+            Sheet.read(
+                annotations, Reading(reading.columns, roles=ANNOTATED, earlier=reading.earlier)
+            ),
+        )
     # LLaVA's id may be the picture's, and an index may count within one picture.
     loose = sheet.batch.unfolded or plain(sheet.fields.get("id", ("",))[0]) == "questionindex"
     numbered = "id" not in found or (loose and len(set(found["id"])) < len(sheet))
@@ -45,23 +56,10 @@ def read_plain(
         found["image"] = [
             i and f"{key}/{i}" for key, i in zip(found["id"], found["image"], strict=True)
         ]
-    rows = _pictured(sheet) if sheet.batch.unfolded or "choices" in found else range(len(sheet))
-    if len(rows) < len(sheet):
-        found = {role: [cells[at] for at in rows] for role, cells in found.items()}
     try:
-        return make_table(found, lambda at: sheet.where(rows[at] if at >= 0 else at)), numbered
+        return make_table(found, sheet.where), numbered
     except UnicodeEncodeError as error:
         raise PipelineError(f"{path} holds half a character: {error.object[:60]!r}.") from None
-
-
-def _pictured(sheet: Sheet) -> Any:
-    """Sets of conversations and of exam questions mix in questions that have no picture."""
-    rows = [
-        at for at, has in enumerate(sheet.column("image", lambda c: c not in (None, []))) if has
-    ]
-    if 0 < len(rows) < len(sheet):
-        say(f"{sheet.path}: left out {len(sheet) - len(rows):,} questions that have no picture.")
-    return rows or range(len(sheet))
 
 
 def _join(found: dict[str, list[Any]], path: Path, notes: Sheet) -> None:

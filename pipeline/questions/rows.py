@@ -1,6 +1,8 @@
 """A table's own rows, in order, for a command that answers each and writes it out again."""
 
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,11 +10,15 @@ from typing import Any
 from pipeline.errors import PipelineError
 from pipeline.questions.batches import Reading
 from pipeline.questions.candidates import picture_folder
-from pipeline.questions.cells import Embedded, text_of
-from pipeline.questions.fields import parse_columns, require_fields
-from pipeline.questions.records import read_batches
+from pipeline.questions.cells import Embedded
+from pipeline.questions.discovery import find_data
+from pipeline.questions.fields import Columns, find_fields, parse_columns, require_fields
+from pipeline.questions.records import glance, read_batches
 from pipeline.questions.sheet import Sheet
 from pipeline.questions.tokens import question_problem
+from pipeline.system.console import silenced
+
+HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,15 @@ class Row:
     question: str
     choices: list[str]
     error: str | None  # why the row cannot be answered
+
+
+def columns_for(path: Path, columns: Columns) -> dict[str, str]:
+    """The --columns under which a file means what it does to `eval`, within its data set."""
+    with suppress(PipelineError), silenced():
+        if len(find_fields(glance(path, columns).columns, columns).get("answer", ())) > 1:
+            data = find_data(path, (), columns)
+            return dict(data.columns_for(data.named or data.sources[0]))
+    return dict(columns)
 
 
 class Rows:
@@ -39,6 +54,7 @@ class Rows:
             raise PipelineError(f"{path} holds no questions.")
         self.names = list(names)
         self._fields = require_fields(path, self.names, self._reading.columns, self._reading.roles)
+        self.image_column = self._fields["image"][0]
 
     def __len__(self) -> int:
         return self._count
@@ -47,9 +63,11 @@ class Rows:
         folder, empty = picture_folder(self._path), dict.fromkeys(self.names)
         for batch in read_batches(self._path, self._reading):
             sheet = Sheet(self._path, batch, self._fields)
-            images, questions = sheet.images(folder), sheet.column("question", text_of)
+            images, questions = sheet.images(folder), sheet.questions()
             for at, choices in enumerate(sheet.choices()):
                 error = batch.problems.get(at) or question_problem(questions[at])
+                if HALF_CHARACTER.search("".join([images[at], questions[at], *choices])):
+                    error = "it holds half a character, such as a broken emoji"
                 cells = empty | {name: _own(cell) for name, cell in batch.record(at).items()}
                 error = error or (None if images[at] else "the image is empty")
                 yield Row(batch.numbers[at], cells, images[at], questions[at], choices, error)

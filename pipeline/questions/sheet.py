@@ -1,6 +1,7 @@
 """Records whose fields are known, read role by role."""
 
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,12 +9,13 @@ from typing import Any, TypeVar
 
 from pipeline.errors import PipelineError
 from pipeline.questions.batches import Batch, Reading
-from pipeline.questions.cells import answers_of, image_of, parse_choices, text_of
+from pipeline.questions.cells import answers_of, choices_of, image_of, text_of
+from pipeline.questions.choices import READINGS, Choices
 from pipeline.questions.fields import Fields, plain, require_fields
 from pipeline.questions.records import read_batches
 
 T = TypeVar("T")
-LETTERS = "ABCDEFGHIJ"
+IMAGE_MARK = re.compile(r"\s*<\|?image(?:[ _]?[0-9])?\|?>\s*")
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Sheet:
     path: Path
     batch: Batch
     fields: Fields
+    earlier: bool = False  # as in `Reading`
 
     @classmethod
     def read(cls, path: Path, reading: Reading) -> "Sheet":
@@ -48,7 +51,7 @@ class Sheet:
         if not names:
             raise PipelineError(f"{path} holds no questions.")
         fields = require_fields(path, list(names), reading.columns, reading.roles)
-        return cls(path, Batch(numbers, dict(kept), unfolded=unfolded), fields)
+        return cls(path, Batch(numbers, dict(kept), unfolded=unfolded), fields, reading.earlier)
 
     def __len__(self) -> int:
         return len(self.batch.numbers)
@@ -68,10 +71,24 @@ class Sheet:
         images = self.column("image", image_of)
         return [f"{folder}/{i}" if _is_relative(i) else i for i in images] if folder else images
 
+    def questions(self) -> list[str]:
+        """Without the mark that tells a chat model where its picture goes."""
+        texts = self.column("question", text_of)
+        return [
+            IMAGE_MARK.sub(" ", t).strip() if "<" in t and not self.earlier else t for t in texts
+        ]
+
     def choices(self) -> list[list[str]]:
-        return [list(filter(None, offered)) for offered in self._offered]
+        return [list(filter(None, row.texts)) for row in self.offered]
+
+    @cached_property
+    def offered(self) -> list[Choices]:
+        if self.earlier:
+            return [Choices(row.texts) for row in self._written]
+        return [row.unprefixed() for row in self._written]
 
     def answers(self) -> list[list[str]]:
+        """As they are written. What keys mean is decided for the whole data set."""
         answers = self._given
         if "numbered" in self.fields and not self._numbered_are_choices:
             further = self._lists("numbered")
@@ -80,15 +97,14 @@ class Sheet:
                 more if _among(given, more) and self._from_one else given + more
                 for given, more in pairs
             ]
-        return _chosen(answers, self._offered, self._first_number) or answers
+        return answers
 
     @cached_property
     def _given(self) -> list[list[str]]:
         return self._lists("answer")
 
     @cached_property
-    def _offered(self) -> list[list[str]]:
-        """With a gap where a column is empty, so that letters and numbers keep their places."""
+    def _written(self) -> list[Choices]:
         names = (
             self.fields["numbered"]
             if self._numbered_are_choices
@@ -96,20 +112,14 @@ class Sheet:
         )
         # A-OKVQA's free answers are another task than its choices.
         if not names or "directanswers" in map(plain, self.fields.get("answer", ())):
-            return [[]] * len(self)
+            return [Choices(())] * len(self)
         if len(names) == 1:
-            return self._field(names[0], parse_choices)
-        return [list(row) for row in zip(*(self._field(n, text_of) for n in names), strict=True)]
+            return self._field(names[0], choices_of)
+        return [Choices(row) for row in zip(*(self._field(n, text_of) for n in names), strict=True)]
 
     @property
     def _from_one(self) -> bool:
         return plain(self.fields["numbered"][0]) in ("answer0", "answer1")
-
-    @property
-    def _first_number(self) -> int:
-        """Columns count as their headers do, and a list from 0."""
-        names = self.fields.get("choices") or self.fields.get("numbered", ())
-        return int(len(names) > 1 and not plain(names[0]).endswith("0"))
 
     @cached_property
     def _numbered_are_choices(self) -> bool:
@@ -117,13 +127,17 @@ class Sheet:
         numbered = self.fields.get("numbered", ())
         if len(numbered) < 2 or "choices" in self.fields or not self._from_one:
             return False
-        offered = self._lists("numbered")
-        given = _chosen(self._given, offered, 1) or self._given
-        usual = sum(
-            len(set(row)) == len(row) and _among(one, row)
-            for one, row in zip(given, offered, strict=True)
+        offered = [Choices(row).unprefixed() for row in self._lists("numbered")]
+        rows = [
+            (given, row)
+            for given, row in zip(self._given, offered, strict=True)
+            if len(set(row.texts)) == len(row.texts)
+        ]
+        return any(
+            sum(all(row.meant(a, reading) for a in given) for given, row in rows)
+            >= 0.9 * len(offered)
+            for reading in READINGS
         )
-        return usual >= 0.9 * len(offered)
 
     def _lists(self, role: str) -> list[list[str]]:
         parts = [
@@ -153,26 +167,3 @@ def _is_relative(image: str) -> bool:
 
 def _among(answers: Iterable[str], offered: Iterable[str]) -> bool:
     return set(map(str.casefold, answers)) <= set(map(str.casefold, offered))
-
-
-def _chosen(
-    answers: Sequence[list[str]], offered: Sequence[list[str]], first: int
-) -> list[list[str]] | None:
-    """The choices that the answers point to, if they are all letters or numbers and not choices."""
-    if not any(offered):
-        return None
-    rows = [(given, row) for given, row in zip(answers, offered, strict=True) if any(row)]
-    if all(_among(given, row) for given, row in rows):
-        return None
-    for marks in (
-        LETTERS,
-        LETTERS.lower(),
-        *([str(n + start) for n in range(100)] for start in (first, 1 - first)),
-    ):
-        places = {mark: at for at, mark in enumerate(marks)}
-        if all(places.get(one, len(row)) < len(row) for given, row in rows for one in given):
-            pairs = zip(answers, offered, strict=True)
-            return [
-                [row[places[one]] for one in given] if any(row) else given for given, row in pairs
-            ]
-    return None

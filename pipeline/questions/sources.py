@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -96,6 +97,9 @@ def decode_json(content: Any, shape: Any = Any, spelt: bool = True) -> Any:
         try:
             return _decoder(shape, spelt).decode(content)
         except msgspec.DecodeError:
+            if shape is Any and re.search(rb"\\u[dD][89a-fA-F]", content):
+                # Half an emoji, which only the slower decoder lets through to its row's own check.
+                return json.loads(bytes(content), parse_float=str if spelt else float)
             if not re.search(b"NaN|Infinity", content):
                 raise
             nulled = NOT_A_NUMBER.sub(lambda match: match[1] or b"null", content)

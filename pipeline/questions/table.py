@@ -1,7 +1,7 @@
 """The one table that every kind of question file becomes, and the checks on it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
 from pipeline.errors import PipelineError
-from pipeline.questions.tokens import MAX_WORDS, question_problem
+from pipeline.questions.tokens import MAX_CHARACTERS, MAX_WORDS, question_problem, tokenize
 
 TEXTS = pa.list_(pa.string())
 SCHEMA = pa.schema(
@@ -24,8 +24,22 @@ SCHEMA = pa.schema(
         ("split", pa.string()),  # what a table's own split column says
         ("group", pa.string()),
         ("choices", TEXTS),
+        ("offered", TEXTS),  # these two are those of `Choices`, by which keys are read
+        ("labels", TEXTS),
+        ("alternatives", pa.bool_()),  # whether the answers are accepted spellings, and not votes
+        ("image_name", pa.string()),  # of a picture inside Parquet, as `predict` gives it
+        ("row", pa.int64()),  # in its file
     ]
 )
+BLANKS = {TEXTS: [], pa.string(): "", pa.bool_(): False, pa.int64(): 0}
+BLANK, NO_PICTURE, TOO_LONG = "blank", "no_picture", "too_long"
+# Why questions are omitted from a split, under the keys that --json gives their counts.
+CAUSES = {
+    BLANK: "have no answer",
+    NO_PICTURE: "have no picture",
+    TOO_LONG: f"are longer than {MAX_WORDS} words or {MAX_CHARACTERS:,} characters",
+}
+FEWEST_VOTES = 4  # with fewer references, leaving one out cannot reach 100
 
 
 @dataclass(frozen=True)
@@ -34,7 +48,10 @@ class Split:
     kind: str  # vqa, vizwiz, gqa or table: decides the results file's form and the usual rule
     table: pa.Table
     numbered: bool = False  # whether the ids are only row numbers
-    unanswered: pa.Table | None = None  # the rows that were left out for having no answer
+    omitted: Mapping[str, pa.Table] = field(default_factory=dict)  # rows, by their key in CAUSES
+    answer_keys: str | None = None  # its data set's
+    columns: Mapping[str, str] = field(default_factory=dict)  # with `folder`, how its file was read
+    folder: str = ""
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
@@ -44,8 +61,18 @@ class Split:
         return len(self) > 0 and bool(self.table["answers"][0].as_py())
 
     @property
+    def omissions(self) -> dict[str, int]:
+        return {cause: len(self.omitted.get(cause, ())) for cause in CAUSES}
+
+    @property
     def blank(self) -> int:
-        return 0 if self.unanswered is None else len(self.unanswered)
+        return self.omissions[BLANK]
+
+    def including(self, cause: str) -> "Split":
+        """With the rows that were omitted for this cause, at its end."""
+        others = {key: rows for key, rows in self.omitted.items() if key != cause}
+        table = pa.concat_tables([self.table, self.omitted[cause]])
+        return replace(self, table=table, omitted=others)
 
     def filter(self, mask: ArrayLike, name: str | None = None) -> "Split":
         return replace(self, name=name or self.name, table=self.table.filter(np.asarray(mask)))
@@ -56,9 +83,7 @@ def make_table(columns: Mapping[str, Any], where: Callable[[int], str]) -> pa.Ta
     count = len(columns["id"])
     if count == 0:
         raise PipelineError(f"{where(-1)} holds no questions.")
-    blank = {
-        f.name: pa.repeat(pa.scalar([] if f.type == TEXTS else "", f.type), count) for f in SCHEMA
-    }
+    blank = {f.name: pa.repeat(pa.scalar(BLANKS[f.type], f.type), count) for f in SCHEMA}
     table = pa.table(blank | dict(columns), SCHEMA)
 
     def refuse(rows: NDArray, problem: str, mend: str = "") -> None:
@@ -71,15 +96,11 @@ def make_table(columns: Mapping[str, Any], where: Callable[[int], str]) -> pa.Ta
     def rows_where(mask: pa.ChunkedArray) -> NDArray:
         return np.flatnonzero(mask.to_numpy())
 
-    refuse(rows_where(pc.equal(table["image"], "")), "the image is empty")
     refuse(rows_where(pc.equal(table["id"], "")), "the question's id is empty")
-    # Only questions that may be empty or too long are worth tokenising here.
     questions = table["question"]
-    lettered = pc.match_substring_regex(questions, r"[A-Za-z]|\pL")
-    doubtful = pc.or_(pc.invert(lettered), pc.greater(pc.binary_length(questions), MAX_WORDS))
-    for row in rows_where(doubtful):
-        if problem := question_problem(questions[row].as_py()):
-            refuse(np.array([row]), problem)
+    for row in rows_where(pc.invert(pc.match_substring_regex(questions, r"[A-Za-z]|\pL"))):
+        if not tokenize(text := questions[row].as_py()):
+            refuse(np.array([row]), str(question_problem(text)))
     if pc.count_distinct(table["id"]).as_py() < count:
         ids, codes = distinct(table["id"])
         # Ids may start again in each split.
@@ -92,6 +113,34 @@ def make_table(columns: Mapping[str, Any], where: Callable[[int], str]) -> pa.Ta
             )
             refuse(repeats, problem, "; or, if these are not the questions' ids, add --columns id=")
     return table
+
+
+def too_long(table: pa.Table) -> NDArray[np.bool_]:
+    questions, found = table["question"], np.zeros(len(table), bool)
+    for row in np.flatnonzero(pc.binary_length(questions).to_numpy() > MAX_WORDS):
+        found[row] = bool(question_problem(questions[row].as_py()))
+    return found
+
+
+def with_column(table: pa.Table, name: str, cells: Any) -> pa.Table:
+    column = SCHEMA.field(name)
+    return table.set_column(SCHEMA.get_field_index(name), column, pa.array(cells, column.type))
+
+
+def has_choices(table: pa.Table) -> bool:
+    return bool(pc.max(pc.list_value_length(table["choices"])).as_py())
+
+
+def has_votes(table: pa.Table) -> bool | None:
+    """Whether references repeat, as votes do. None if no question has enough of them to tell.
+
+    They must repeat to the letter: accepted spellings often differ in case alone.
+    """
+    many = table["answers"].filter(
+        pc.list_value_length(table["answers"]).to_numpy() >= FEWEST_VOTES
+    )
+    given = (answers.as_py() for answers in many)
+    return any(len(set(answers)) < len(answers) for answers in given) if len(many) else None
 
 
 def distinct(column: pa.ChunkedArray) -> tuple[list[str], NDArray[np.int32]]:

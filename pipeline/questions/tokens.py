@@ -38,4 +38,6 @@ def question_problem(question: str) -> str | None:
     count = len(tokenize(question))
     if count > MAX_WORDS:
         return f"the question has {count} words; the limit is {MAX_WORDS}"
-    return None if count else "the question is empty"
+    if not question.strip():
+        return "the question is empty"
+    return None if count else f"the question '{question.strip()[:20]}' has no words"

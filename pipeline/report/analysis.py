@@ -18,7 +18,7 @@ CONFUSIONS = 50
 
 
 def summary(done: Evaluation) -> dict[str, Any]:
-    facts = {"split": done.split.name, "left_out": done.located.skipped, "blank": done.split.blank}
+    facts = {"split": done.split.name, "left_out": done.located.skipped} | done.split.omissions
     return scored(done.split, done.answers, done.rule, done.units) | facts
 
 

@@ -14,7 +14,6 @@ from pipeline.runs.folder import Run
 from pipeline.runs.outputs import check_output, writing
 from pipeline.runs.predictor import TrainedRun
 from pipeline.runs.scores import PathLike, addresses
-from pipeline.store.reader import FeatureStore
 from pipeline.system.console import say, silenced
 from pipeline.system.devices import borrowed, claim_device
 from pipeline.system.places import DEFAULT_RUN
@@ -100,7 +99,7 @@ def _question_only(done: Evaluation, features: Sequence[str]) -> Evaluation | No
         return None
     store = done.stores[0]
     with suppress(PipelineError):  # the store that is scored need not hold the training pictures
-        store = FeatureStore.open(done.run.store) if features else store
+        store = done.run.open_store() if features else store
     run = question_only(done.run, done.model.device, store)
     with silenced():
         model = TrainedRun.of(run, done.model.device)

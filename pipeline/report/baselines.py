@@ -11,7 +11,7 @@ from pipeline.questions.table import distinct, flat_answers
 from pipeline.report.analysis import beside
 from pipeline.runs.answering import answer_texts, predict
 from pipeline.runs.evaluation import Evaluation, voices_on
-from pipeline.scoring.accuracy import is_official, question_scores, summarize
+from pipeline.scoring.accuracy import official_rule, question_scores, summarize
 from pipeline.scoring.answer_text import answer_class, normalize
 
 BLIP_SAMPLE, SEED = 300, 0  # each question with another picture costs a pass of BLIP
@@ -47,9 +47,8 @@ def _commonest(done: Evaluation) -> list[str]:
 
 def _best_possible(done: Evaluation) -> list[str]:
     """For each question, of all that the model could have answered, what scores most."""
-    known, same = done.model.vocabulary.answers, answer_class
-    if done.rule or is_official(done.split):
-        same = normalize
+    known = done.model.vocabulary.answers
+    same = normalize if official_rule(done.split, done.rule) else answer_class
     numbers = {same(answer): at for at, answer in reversed([*enumerate(known)])}
     flat, owner = flat_answers(done.split.table)
     texts, codes = distinct(flat)

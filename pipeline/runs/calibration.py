@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pipeline.runs.answering import ABSENT, chances
 from pipeline.runs.examples import Examples
-from pipeline.scoring.accuracy import soft_score
+from pipeline.scoring.accuracy import by_votes, soft_score
 from pipeline.scoring.answer_text import answer_class
 
 SAMPLE = 4096
@@ -28,11 +28,15 @@ def credit(table: pa.Table, examples: Examples, rows: NDArray) -> Tensor:
     """What each answer, or each choice, would score on those rows: shaped like their logits."""
     answers, listed = examples.frozen.vocabulary.answers, examples.choices(rows)
     usual, scores = _places(answers), np.zeros((len(rows), max(len(answers), *map(len, listed))))
+    manifest = examples.frozen.manifest
+    rule = manifest.recipe.rule
+    votes = by_votes(table, rule if manifest.rule_forced and rule != "auto" else None)[rows]
     for at, given in enumerate(table["answers"].take(rows).to_pylist()):
         places = _places(listed[at]) if listed[at] else usual
         for answer, matches in Counter(map(answer_class, given)).items():
             if answer in places:
-                scores[at, places[answer]] = soft_score(np.array(matches), np.array(len(given)))
+                score = soft_score(np.array(matches), np.array(len(given)), votes[at])
+                scores[at, places[answer]] = score
     return torch.from_numpy(scores).float()
 
 

@@ -10,10 +10,11 @@ import msgspec
 
 from pipeline.encoders.spec import Identity, migrated
 from pipeline.errors import PipelineError
+from pipeline.questions.choices import EARLIER
 from pipeline.settings import AttentionSettings, ModelSettings, Recipe
 from pipeline.system.files import from_printable, printable, relative_path
 
-FORMAT = 3
+FORMAT = 4
 
 
 class Link(msgspec.Struct, frozen=True):
@@ -69,8 +70,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     summary_units: int = 0
     priors: tuple[float, ...] = ()
     data_hash: str
+    training_hash: str = ""  # of the training part alone, to tell which file has changed
     data: list[tuple[str, Link]]  # as --data gave it: a split or "", and a path
     columns: dict[str, str] = {}
+    answer_keys: str | None = None  # what the answers beside choices are, if there were choices
     division: Division = Division()
     store: Link | str  # a string is an object storage address
 
@@ -82,6 +85,7 @@ class Average(msgspec.Struct, frozen=True, kw_only=True):
     members: dict[str, float]
     temperature: float
     question_only: str
+    stamps: dict[str, str] = {}  # each member's weights as they were blended; format 3 has none
 
 
 def encode(manifest: Manifest | Average) -> dict[str, Any]:
@@ -100,17 +104,19 @@ def decode(described: dict[str, Any], path: Path) -> Manifest | Average:
             f"{path} has run format {described['format']}, and this release reads up to "
             f"{FORMAT}. Upgrade vqa-pipeline."
         )
-    if described["format"] == FORMAT or "checksum" in described:
+    if described["format"] >= 3 or "checksum" in described:
         if described.pop("checksum") != checksum(described):
             raise ValueError("it fails its checksum")
     else:
-        described = _migrated(described)
+        described = _to_format_3(described)
     if "members" in described:
         return msgspec.convert(described, Average)
+    if described["format"] == 3:
+        described = described | {"format": FORMAT, "answer_keys": EARLIER}
     return msgspec.convert(described, Manifest)
 
 
-def _migrated(old: dict[str, Any]) -> dict[str, Any]:
+def _to_format_3(old: dict[str, Any]) -> dict[str, Any]:
     model, recipe = old["model"] | {"prior": False}, old["recipe"]
     if old["format"] == 1:  # it lacks these, and was trained as with these values
         model |= {"answer_vectors": False, "word_dropout": 0.0}
@@ -118,7 +124,7 @@ def _migrated(old: dict[str, Any]) -> dict[str, Any]:
     if "rule" not in old["requested"]:
         recipe |= {"rule": "auto"}
     return old | {
-        "format": FORMAT,
+        "format": 3,
         "model": model,
         "recipe": recipe,
         "identity": migrated(old["identity"]),

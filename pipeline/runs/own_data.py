@@ -7,29 +7,34 @@ from typing import Any
 from msgspec.structs import replace
 
 from pipeline.errors import PipelineError
+from pipeline.questions.choices import EARLIER
 from pipeline.questions.dataset import DataSet
 from pipeline.questions.discovery import find_data
+from pipeline.questions.memory import are_same_rows
 from pipeline.runs import provenance
-from pipeline.runs.folder import TRAINED_ON, Run
+from pipeline.runs.folder import TRAINED_ON, Run, Saved
 from pipeline.runs.manifest import Link
+from pipeline.runs.pictures import Pictures
 from pipeline.runs.splits import FOLD, Located, Splits
-from pipeline.store.reader import FeatureStore
 from pipeline.system.console import say, silenced
 
 
 def chosen_split(
     run: Run,
-    store: FeatureStore,
+    store: Pictures,
     split: str | None,
     data: Any,
     columns: str | Mapping[str, str] | None,
     skip_missing: bool,
+    answer_keys: str | None = None,
 ) -> tuple[DataSet, Located, bool]:
     """The data set, the split, and whether they are the run's own."""
     manifest = run.manifest
-    found = _find(run, store, data or run.data, columns)
+    found = find_questions(run, store, data or run.data, columns, answer_keys)
     skip_missing = skip_missing or manifest.division.skip_missing
     if data and not _is_own(run, store, found):
+        if found.remembered == EARLIER:  # only its own tables are read as they then were
+            found = found.read_afresh()
         return found, Located.find(found.choose(split), store, skip_missing), False
     division = replace(manifest.division, skip_missing=skip_missing)
     splits = Splits(found, store, manifest.recipe.splits, division)
@@ -42,22 +47,26 @@ def chosen_split(
     return found, splits.read(split or (FOLD if division.folds else "val")), True
 
 
-def _find(run: Run, store: FeatureStore, data: Any, columns: Any) -> DataSet:
+def find_questions(
+    run: Saved, store: Pictures, data: Any, columns: Any, keys: str | None = None
+) -> DataSet:
     """The run remembers its columns. Another file need not have them."""
+    remembered = run.manifest.answer_keys
     if not columns and run.manifest.columns:
         with suppress(PipelineError), silenced():
-            found = find_data(data, store.folders(), run.manifest.columns)
+            found = find_data(data, store.folders(), run.manifest.columns, keys, remembered)
             for source in found.sources:
                 found.fields(source)
             return found
-    return find_data(data, store.folders(), columns)
+    return find_data(data, store.folders(), columns, keys, remembered)
 
 
-def _is_own(run: Run, store: FeatureStore, found: DataSet) -> bool:
+def _is_own(run: Run, store: Pictures, found: DataSet) -> bool:
     """Whether it has the files that the run was trained on, wherever they now lie."""
     if run.data and not _has_moved(run):
         with suppress(PipelineError), silenced():
-            return _find(run, store, run.data, None).anchor.samefile(found.anchor)
+            own = find_questions(run, store, run.data, None).anchor
+            return own.samefile(found.anchor) or are_same_rows(own, found.anchor)
     manifest = run.manifest
     with suppress(PipelineError), silenced():
         splits = Splits(found, store, manifest.recipe.splits, manifest.division)
@@ -70,7 +79,7 @@ def _has_moved(run: Run) -> bool:
     return not run.data or any(link.has_moved(run.home) for link in links if isinstance(link, Link))
 
 
-def _same_training(run: Run, splits: Splits) -> bool | None:
+def _same_training(run: Run, splits: Splits[Any]) -> bool | None:
     """Whether the run knows most of the training questions. None if there are none to look at."""
     lenient = replace(splits.division, skip_missing=True)
     with suppress(PipelineError), silenced():
@@ -81,7 +90,7 @@ def _same_training(run: Run, splits: Splits) -> bool | None:
     return None
 
 
-def _check_same_project(run: Run, splits: Splits) -> None:
+def _check_same_project(run: Run, splits: Splits[Any]) -> None:
     anchor, same = splits.data.anchor, _same_training(run, splits)
     if same is None:
         say(f"{run.path} has moved, and is scored on the questions found at {anchor}.")

@@ -4,24 +4,26 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from pipeline.errors import PipelineError, examples
+from pipeline.errors import MissingPicturesError, PipelineError, examples
 from pipeline.questions import holdout
 from pipeline.questions.dataset import UNSPLIT, DataSet
 from pipeline.questions.splits import split_name
 from pipeline.questions.table import Split, distinct, flat_answers
 from pipeline.runs.manifest import Division
+from pipeline.runs.pictures import Pictures
 from pipeline.runs.provenance import column_hashes, fingerprints
 from pipeline.runs.sources import Images
-from pipeline.store.reader import FeatureStore
 from pipeline.system.console import say
 
 FOLD, HELD_OUT = "fold", "inner"
+Store = TypeVar("Store", bound=Pictures)
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Located:
     skipped: int = 0  # questions left out because their pictures are missing
 
     @classmethod
-    def find(cls, split: Split, store: FeatureStore, skip_missing: bool = False) -> "Located":
+    def find(cls, split: Split, store: Pictures, skip_missing: bool = False) -> "Located":
         """Unless told to, stop if any image is missing: leaving it out changes every score."""
         references, reference_of = distinct(split.table["image"])
         matched, ready = [store.matcher.match(r, split.name) for r in references], set(store.images)
@@ -48,10 +50,10 @@ class Located:
             if any(matched[at] for at in missing) and (store.damaged or not skip_missing):
                 raise PipelineError(f"{problem} {store.why_lacking()}")
             if not skip_missing or lacking.all():
-                raise PipelineError(
-                    f"{problem} The store has {len(ready):,} images ({examples(store.images, 2)}). "
-                    "Run `pipeline extract` on the folder with the others, or mend the questions"
-                    + ("." if lacking.all() else ", or leave them out with --skip-missing.")
+                raise MissingPicturesError(
+                    f"{problem} It has {len(ready):,} images ({examples(store.images, 2)}).",
+                    "Run `pipeline extract` on the folder with the others, or mend the questions",
+                    not lacking.all(),
                 )
             say(f"Left out of '{split.name}': {problem}")
             split = split.filter(~lacking)
@@ -72,7 +74,7 @@ class Located:
             owners.append(images.of_question + offset)
             offset += len(images.keys)
         names, keys = ([x for p in parts for x in getattr(p.images, k)] for k in ("names", "keys"))
-        whole = replace(parts[0].split, table=pa.concat_tables(tables), unanswered=None)
+        whole = replace(parts[0].split, table=pa.concat_tables(tables), omitted={})
         skipped = sum(part.skipped for part in parts)
         return cls(whole, Images.of(names, keys, np.concatenate(owners)), skipped)
 
@@ -82,6 +84,8 @@ class Located:
 
     def take(self, rows: NDArray, name: str | None = None) -> "Located":
         split = replace(self.split, name=name or self.split.name, table=self.table.take(rows))
+        if split.name != self.split.name:  # what was omitted was never dealt into a new split
+            split = replace(split, omitted={})
         return replace(self, split=split, images=self.images.take(rows))
 
     def in_own_order(self) -> "Located":
@@ -92,11 +96,11 @@ class Located:
         return self.take(np.lexsort((given, column_hashes(self.table["question"]), picture)))
 
 
-class Splits:
+class Splits(Generic[Store]):
     """Holding out is decided here, so that training and every later score agree on it."""
 
     def __init__(
-        self, data: DataSet, store: FeatureStore, trained: Sequence[str], division: Division
+        self, data: DataSet, store: Store, trained: Sequence[str], division: Division
     ) -> None:
         self.data, self.store, self._trained, self.division = data, store, trained, division
 
@@ -135,10 +139,10 @@ class Splits:
         held = self._made.get(HELD_OUT) or self._made.get("val")
         return held and self._ordered(held)
 
-    def digest(self) -> str:
+    def digest(self, with_val: bool = True) -> str:
         """Of the questions, answers and image contents; not of the files or the store's rows."""
         digest = hashlib.sha256()
-        for part in filter(None, (self.training, self.validation)):
+        for part in filter(None, (self.training, self.validation if with_val else None)):
             answers, owner = flat_answers(part.table)
             asked = fingerprints(part.table["question"], part.images)
             for array in (asked, column_hashes(answers), np.bincount(owner)):

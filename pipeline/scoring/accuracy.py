@@ -1,54 +1,76 @@
 """What answers score, by our equality or the official VQA rules. docs/scoring.md defines them."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import ROUND_HALF_UP, Decimal
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pipeline.errors import PipelineError, unknown
-from pipeline.questions.discovery import Data, find_data
-from pipeline.questions.table import Split, distinct, flat_answers
+from pipeline.questions.discovery import find_data
+from pipeline.questions.memory import saved_rows
+from pipeline.questions.table import CAUSES, FEWEST_VOTES, Split, distinct, flat_answers
 from pipeline.scoring.answer_text import answer_class, normalize, punctuation, trim
-from pipeline.scoring.results import align, read_results
+from pipeline.scoring.results import Results, match_results
 
-RULES = ("2021", "2016")
+OFFICIAL_RULES = ("2021", "2016")
+RULES = (*OFFICIAL_RULES, "exact", "consensus")
 OFFICIAL = {"vqa": "2021", "vizwiz": "2016"}  # the rule of each data set's own scorer
 IN_WORDS = {
     "2021": "the official VQA accuracy, 2021 rule",
     "2016": "the official VQA accuracy, 2016 rule",
     "consensus": "the VQA accuracy's formula, ignoring only case and spacing",
-    "exact": "exact match, ignoring only case and spacing",
+    "exact": "exact match with any reference, ignoring only case and spacing",
     "exact-vqa": "exact match after the official VQA scorer's steps",
 }
-FEWEST_FOR_CONSENSUS = 4  # with fewer references, leaving one out cannot reach 100
 
 
 def score(
-    results: str | os.PathLike[str] | Mapping[Any, Any] | Iterable[Mapping[str, Any]],
-    data: Data = None,
+    results: Results,
+    data: Any = None,
     split: str | None = None,
     rule: str | int | None = None,
     per_question: bool = False,
     columns: str | Mapping[str, object] | None = None,
+    answer_keys: str | None = None,
 ) -> dict[str, Any]:
     """Score a results file, its list of records, or a mapping from question id to answer."""
-    questions = find_data(data, columns=columns).choose(split)
-    if isinstance(results, str | os.PathLike):
-        answers = read_results(Path(results), questions)
-    else:
-        answers = align(results, questions, "The results")
-    return summarize(questions, answers, None if rule is None else str(rule), per_question)
+    with saved_rows(data, columns, pictures=False) as rows:
+        questions = find_data(rows.data, (), columns, answer_keys).choose(split)
+    questions, answers = match_results(results, questions)
+    summary = summarize(questions, answers, None if rule is None else str(rule), per_question)
+    return summary | questions.omissions
 
 
 def is_official(split: Split) -> bool:
     """Whether the official scorer's steps were made for this split's answers."""
     return split.kind in OFFICIAL
+
+
+def official_rule(split: Split, rule: str | None) -> str | None:
+    """Which of the official scorer's rules compares the answers, if either does."""
+    rule = rule or OFFICIAL.get(split.kind)
+    return rule if rule in OFFICIAL_RULES else None
+
+
+def by_votes(table: pa.Table, rule: str | None = None) -> NDArray[np.bool_]:
+    """For each question, whether its references count as votes. Otherwise any one is right."""
+    many = pc.list_value_length(table["answers"]).to_numpy() >= FEWEST_VOTES
+    return many & (rule != "exact" if rule else ~table["alternatives"].to_numpy())
+
+
+def left_out_notes(result: Mapping[str, Any]) -> list[str]:
+    """What a score does not cover, from the counts beside it."""
+    causes = {"left_out": "ask about pictures that are missing", **CAUSES}
+    return [
+        f"The score leaves out {result[key]:,} more of the questions, which {cause}."
+        for key, cause in causes.items()
+        if result.get(key)
+    ]
 
 
 def rule_in_words(rule_name: str) -> str:
@@ -69,9 +91,9 @@ def summarize(
     table = split.table
     if scores is None:
         scores = question_scores(split, answers, rule)
-    few = np.bincount(flat_answers(table)[1]) < FEWEST_FOR_CONSENSUS
+    few = ~by_votes(table, rule)
     for_many = rule or OFFICIAL.get(split.kind, "consensus")
-    for_few = "exact-vqa" if rule else "exact"
+    for_few = "exact-vqa" if rule in OFFICIAL_RULES else "exact"
     summary = {
         "overall": _means(scores, np.zeros(len(scores), np.intp))[0],
         "perAnswerType": _by_type(scores, table["answer_type"]),
@@ -109,8 +131,8 @@ def question_scores(
         return after(step)[references] == after(step)[predicted]
 
     counts = np.bincount(owner)
-    few = counts < FEWEST_FOR_CONSENSUS
-    if official := rule or OFFICIAL.get(split.kind):
+    few = ~by_votes(split.table, rule)
+    if official := official_rule(split, rule):
         light = after(trim if official == "2021" else str)[references]
         first = (np.cumsum(counts) - counts)[owner]
         differ = (np.bincount(owner, light != light[first]) > 0)[owner]
@@ -129,11 +151,11 @@ def question_scores(
     return np.where(few, matches > 0, consensus)
 
 
-def soft_score(matches: NDArray, references: NDArray) -> NDArray:
+def soft_score(matches: NDArray, references: NDArray, votes: NDArray | bool = True) -> NDArray:
     """The score of an answer that `matches` of the `references` gave: `question_scores`' mean."""
     left_in, left_out = np.minimum(1, matches / 3), np.minimum(1, (matches - 1) / 3)
     consensus = (matches * left_out + (references - matches) * left_in) / references
-    return np.where(references < FEWEST_FOR_CONSENSUS, 1.0, consensus)
+    return np.where(votes & (references >= FEWEST_VOTES), consensus, 1.0)
 
 
 def _round(value: float) -> float:

@@ -1,7 +1,8 @@
 """When two answers are the same: our one equality, and the official VQA scorer's three steps."""
 
 import re
-import unicodedata
+
+from pipeline.questions.answers import answer_class as answer_class
 
 MARKS = ';/[]"{}()=+\\_-><@`,?!'
 DIGIT_COMMA_DIGIT = re.compile(r"[0-9],[0-9]")
@@ -31,12 +32,6 @@ REPLACEMENTS = {
     },
     "somebody'd": "somebodyd",  # the official table has this one backwards
 }
-
-
-def answer_class(text: str) -> str:
-    """Answers that differ only in letter case, spacing and Unicode composition are one class."""
-    folded = unicodedata.normalize("NFD", text).casefold()
-    return " ".join(unicodedata.normalize("NFC", folded).split())
 
 
 def trim(text: str) -> str:

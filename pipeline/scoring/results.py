@@ -4,19 +4,30 @@ import csv
 import gzip
 import io
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from pipeline.errors import PipelineError, examples
-from pipeline.questions.batches import Reading
-from pipeline.questions.cells import as_text, image_of, label_of, parse_choices, shown, text_of
+from pipeline.questions.batches import Batch, Reading
+from pipeline.questions.cells import as_text, label_of, shown
+from pipeline.questions.fields import find_fields
+from pipeline.questions.matching import CONTENT
+from pipeline.questions.memory import records_of
 from pipeline.questions.records import glance, read_batches
+from pipeline.questions.sheet import Sheet
 from pipeline.questions.sources import extension, read_bytes, read_json
-from pipeline.questions.table import Split
+from pipeline.questions.table import BLANK, Split, has_choices
+from pipeline.scoring.keys import choices_meant
 from pipeline.system.files import write_bytes
 
+Results = str | os.PathLike[str] | Mapping[Any, Any] | Iterable[Mapping[str, Any]]
 # The keys of a question's id and of its answer.
 KEYS = {
     "vqa": ("question_id", "answer"),
@@ -25,6 +36,8 @@ KEYS = {
     "gqa": ("questionId", "prediction"),
 }
 MARK = "predicted"  # tells results that carry their questions from a data set
+TELLING = ["image", "question", "choices"]  # what tells a question from others where it has no id
+EMBEDDED = re.compile(r".*/(?=[^/]*\.parquet#)", re.IGNORECASE)
 FORMATS = (".json", ".jsonl", ".csv")
 PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
 FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
@@ -52,7 +65,8 @@ def is_results(path: Path) -> bool:
     return names in map(set, KEYS.values()) or names >= {*KEYS["table"], MARK}
 
 
-def write_results(path: Path, split: Split, answers: Sequence[str]) -> None:
+def write_results(path: Path, split: Split, answers: Sequence[str], to: Path | None = None) -> None:
+    """In the form that `path` names; into the scratch file `to`, if there is one."""
     check_name(path)
     id_key, answer_key = KEYS[split.kind]
     ids = split.table["id"].to_pylist()
@@ -60,62 +74,95 @@ def write_results(path: Path, split: Split, answers: Sequence[str]) -> None:
         ids = list(map(int, ids))
     records = [{id_key: i, answer_key: answer} for i, answer in zip(ids, answers, strict=True)]
     if split.numbered:  # row numbers mean nothing once the table is sorted
-        asked = split.table.select(_telling(split)).to_pylist()
+        asked = split.table.select(TELLING[: 2 + has_choices(split.table)]).to_pylist()
         records = [
             record | more | {MARK: True} for record, more in zip(records, asked, strict=True)
         ]
     content = _encode(records, extension(path)).encode()
     packed = path.suffix.lower() == ".gz"
-    write_bytes(path, gzip.compress(content, 6, mtime=0) if packed else content)
+    write_bytes(to or path, gzip.compress(content, 6, mtime=0) if packed else content)
 
 
 def read_results(path: Path, split: Split) -> list[str]:
-    if extension(path) not in (".jsonl", ".csv") and read_bytes(path, 256).lstrip()[:1] == b"[":
-        return align(read_json(path, list), split, str(path))
-    return align(_records(path, split), split, str(path))
+    """The answers as they are written, in the split's order."""
+    return _align(_read(path, split), split, str(path))[1]
 
 
-def align(
+def match_results(results: Results, split: Split) -> tuple[Split, list[str]]:
+    """Anyone's results: the questions that they are scored on, and the answers that they mean.
+
+    Questions that our models cannot take are scored too, if the results answer them.
+    """
+    records: Any = results
+    source = "The results"
+    if isinstance(results, str | os.PathLike):
+        records, source = _read(Path(results), split), str(results)
+    elif hasattr(results, "columns") or hasattr(results, "column_names"):
+        records = records_of(results)
+    split, answers = _align(records, split, source)
+    return split, choices_meant(answers, split, source)
+
+
+def _read(path: Path, split: Split) -> Iterable[Mapping[str, Any]]:
+    if extension(path) == ".json" and read_bytes(path, 256).lstrip()[:1] == b"[":
+        return list(read_json(path, list))
+    return _records(path, split)
+
+
+def _align(
     results: Mapping[Any, Any] | Iterable[Mapping[str, Any]], split: Split, source: str
-) -> list[str]:
-    """The answers in the split's order. There must be exactly one for each of its questions."""
+) -> tuple[Split, list[str]]:
+    """There must be exactly one answer for each question."""
     id_key, answer_key = KEYS[split.kind]
     if isinstance(results, Mapping):
         results = [{id_key: key, answer_key: answer} for key, answer in results.items()]
     records = list(results)
     first = records[0] if records and isinstance(records[0], Mapping) else {}
-    by_text = {"image", "question"} <= first.keys() and (split.numbered or id_key not in first)
-    telling = [name for name in _telling(split) if name in first] if by_text else []
     if "prediction" in first:  # `predict` leaves the user's own answers under `answer`
         answer_key = "prediction"
+    has = find_fields(map(str, first), split.columns)
+    columns = {role: name for role, name in split.columns.items() if role in has or not name}
+    fields = find_fields(map(str, first), columns)
+    id_key = id_key if id_key in first else fields.get("id", (id_key,))[0]
+    by_text = {"image", "question"} <= fields.keys() and (split.numbered or id_key not in first)
     keys, given = [], []
     for number, record in enumerate(records, 1):
         try:
-            keys.append(_asked(record, telling) if by_text else label_of(_filled(record[id_key])))
-            given.append(as_text(_filled(record[answer_key])))
+            keys.append("" if by_text else label_of(_filled(record[id_key])))
+            # A row that `predict` could not answer has its `error`, and no prediction.
+            answer = record[answer_key]
+            given.append(as_text(answer if "error" in record else _filled(answer)))
         except (KeyError, TypeError, ValueError):
             raise PipelineError(
                 f"{source}, record {number}: expected '{id_key}' and '{answer_key}', each text "
                 f"or a number, and found {shown(record)}."
             ) from None
-    wanted, spare = (_keys(table, telling) for table in (split.table, split.unanswered))
+    table = pa.concat_tables([split.table, *split.omitted.values()])
+    known = table["id"].to_pylist()
     if by_text:
-        keys, counted = _counted(keys), _counted(wanted + spare)
-        wanted, spare = counted[: len(wanted)], counted[len(wanted) :]
+        sheet = Sheet(Path(source), Batch.of([(0, dict(record)) for record in records]), fields)
+        keys, known = _by_text(sheet, table, split)
     answers: dict[str, str] = {}
     for number, (key, answer) in enumerate(zip(keys, given, strict=True), 1):
         if key in answers:
             raise PipelineError(f"{source}, record {number}: question {key} is answered twice.")
         answers[key] = answer
-    missing = [key for key in wanted if key not in answers]
-    if missing or len(answers) != len(wanted) + sum(key in answers for key in spare):
-        found = {"missing": missing, "not in the split": sorted(answers.keys() - {*wanted, *spare})}
-        problems = [f"{len(odd):,} {how} ({examples(odd)})" for how, odd in found.items() if odd]
+    rest = iter(known[len(split) :])
+    wanted = known[: len(split)]
+    for cause, table in split.omitted.items():
+        spare = list(islice(rest, len(table)))
+        if cause != BLANK and any(map(answers.get, spare)):
+            wanted, split = wanted + spare, split.including(cause)
+    found = {
+        "missing": [key for key in wanted if key not in answers],
+        "not in the split": sorted(answers.keys() - set(known)),
+    }
+    if problems := [f"{len(odd):,} {how} ({examples(odd)})" for how, odd in found.items() if odd]:
         raise PipelineError(
             f"{source} must answer exactly the {len(wanted):,} questions of '{split.name}': "
             f"{'; '.join(problems)}. Check --split and --data."
         )
-    return [answers[key] for key in wanted]
+    return split, [answers[key] for key in wanted]
 
 
 def _filled(cell: Any) -> Any:
@@ -124,23 +171,31 @@ def _filled(cell: Any) -> Any:
     return cell
 
 
-def _telling(split: Split) -> list[str]:
-    """The columns that tell a question from the others where it has no id."""
-    has_choices = any(len(chunk.values) for chunk in split.table["choices"].chunks)
-    return ["image", "question", "choices"][: 2 + has_choices]
+def _by_text(results: Sheet, table: pa.Table, split: Split) -> tuple[list[str], list[str]]:
+    """A key for each result, and for each row of the table, from what it asks."""
+    images = results.images("" if MARK in results.batch.columns else split.folder)
+    # The table's rows in the order of their file, since repeated questions are told apart by it.
+    order = np.argsort(
+        table["id"].cast(pa.int64()) if split.numbered else table["row"], stable=True
+    )
+    own = table.take(order).select([*TELLING, "image_name"]).to_pydict()
+    if not any(image.startswith(CONTENT) for image in images):
+        own["image"] = [a or b for a, b in zip(own["image_name"], own["image"], strict=True)]
+    own_sheet = Sheet(
+        results.path, Batch(range(len(order)), own), {name: (name,) for name in TELLING}
+    )
+    with_choices = has_choices(table) and any(results.choices())
 
+    def keys(sheet: Sheet, images: Sequence[str]) -> list[str]:
+        rows = zip(images, sheet.questions(), sheet.choices(), strict=True)
+        return _counted(
+            f"{EMBEDDED.sub('', image) if '#' in image else image}: {question}"
+            + (f" {choices}" if with_choices else "")
+            for image, question, choices in rows
+        )
 
-def _asked(record: Mapping[str, Any], telling: Sequence[str]) -> str:
-    choices = f" {parse_choices(record['choices'])}" if "choices" in telling else ""
-    return f"{image_of(record['image'])}: {text_of(record['question'])}{choices}"
-
-
-def _keys(table: Any, telling: Sequence[str]) -> list[str]:
-    if table is None:
-        return []
-    if not telling:
-        return list(table["id"].to_pylist())
-    return [_asked(record, telling) for record in table.select(telling).to_pylist()]
+    in_order = keys(own_sheet, own["image"])
+    return keys(results, images), [in_order[at] for at in np.argsort(order)]
 
 
 def _counted(keys: Iterable[str]) -> list[str]:
@@ -174,12 +229,14 @@ def _encode(records: Sequence[dict[str, Any]], form: str) -> str:
 def _records(path: Path, split: Split) -> Iterator[dict[str, Any]]:
     answer_key = KEYS[split.kind][1]
     for_answer = "prediction" if "prediction" in glance(path, {}).columns else answer_key
-    for batch in read_batches(path, Reading({"answer": for_answer}, roles=("answer",))):
+    for batch in read_batches(
+        path, Reading({**split.columns, "answer": for_answer}, roles=("answer",))
+    ):
         for at, number in enumerate(batch.numbers):
             if at in batch.problems:
                 raise PipelineError(f"{path}, row {number}: {batch.problems[at]}.")
             record = batch.record(at)
-            if extension(path) == ".csv":
+            if extension(path) in (".csv", ".tsv"):
                 record = {name: _unguarded(cell) for name, cell in record.items()}
             yield record
 

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pipeline.errors import PipelineError
 from pipeline.extraction.request import Request
+from pipeline.questions.memory import saved_rows
 from pipeline.settings import gather
 from pipeline.system.devices import borrowed
 from pipeline.system.places import DEFAULT_RUN
@@ -24,6 +26,7 @@ def train(
     run: PathLike = DEFAULT_RUN,
     data: Any = None,
     columns: str | Mapping[str, str] | None = None,
+    answer_keys: str | None = None,
     preset: str | None = None,
     config: PathLike | None = None,
     settings: Settings = None,
@@ -35,19 +38,21 @@ def train(
 ) -> dict[str, Any]:
     """Train a model on cached features, or continue its run. Returns what `--json` prints."""
     asked = gather(preset, config, settings, epochs=epochs, seed=seed)
-    options, store = DataOptions(data, columns, skip_missing), os.fspath(features or "")
-    with borrowed(), joined(device) as ranks:
+    store = os.fspath(features or "")
+    with saved_rows(data, columns, Path(run), False) as rows, borrowed(), joined(device) as ranks:
+        options = DataOptions(rows.data, columns, skip_missing, answer_keys)
         if folds is not None:
             return train_folds(Path(run), asked, options, store, folds, ranks)
         return train_job(training_job(Path(run), asked, options, store), ranks)
 
 
 def finetune(
-    images: PathLike,
+    images: PathLike | None = None,
     *,
     run: PathLike = "runs/attention",
     data: Any = None,
     columns: str | Mapping[str, str] | None = None,
+    answer_keys: str | None = None,
     preset: str | None = None,
     config: PathLike | None = None,
     settings: Settings = None,
@@ -62,6 +67,9 @@ def finetune(
     """Train self-attention inside a ResNet. `encoder` takes `extract`'s options."""
     named = {"blocks": blocks, "modulation": modulation, "epochs": epochs, "seed": seed}
     asked = gather(preset, config, settings, **named)
-    options, request = DataOptions(data, columns, skip_missing), Request.of(encoder, preset)
-    with borrowed(), joined(device) as ranks:
-        return train_job(tuning_job(Path(run), asked, options, Path(images), request, ranks), ranks)
+    request, path = Request.of(encoder, preset), Path(run)
+    with saved_rows(data, columns, path, not images) as rows, borrowed(), joined(device) as ranks:
+        if not (folder := images or rows.pictures):
+            raise PipelineError("Give images= the pictures' folder: data= holds no pictures.")
+        options = DataOptions(rows.data, columns, skip_missing, answer_keys)
+        return train_job(tuning_job(path, asked, options, Path(folder), request, ranks), ranks)

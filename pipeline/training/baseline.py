@@ -38,10 +38,10 @@ def question_only(run: Run, device: torch.device, store: FeatureStore | None = N
     loose = set() if manifest.rule_forced else {"rule"}
     asked = blind(Asked({key: has[key] for key in kept if key in has}))
     asked = Asked(asked.values, asked.loose - {"rule"} | loose)
-    store = store or FeatureStore.open(run.store)
+    store = store or run.open_store()
     say(f"Training the same model without the picture, to compare with, into {path}.")
     with silenced():
-        data = find_data(run.data, store.folders(), manifest.columns)
+        data = find_data(run.data, store.folders(), manifest.columns, None, manifest.answer_keys)
         splits = Splits(data, store, manifest.recipe.splits, manifest.division)
         check_data(run, splits)
         train_job(Job(path, asked, splits), Ranks(device))

@@ -51,14 +51,20 @@ def check_settings(path: Path, asked: Asked, tuning: Tuning | None) -> None:
         raise PipelineError(
             f"{path} is a run of `pipeline {made_by}`. Use that command, or choose another --run."
         )
+    if changed := changed_settings(run, asked, tuning):
+        raise other_settings(path, changed)
+
+
+def changed_settings(run: Run, asked: Asked, tuning: Tuning | None = None) -> str:
+    """A line for each setting that would make it another run."""
+    manifest = run.manifest
     has = flat(manifest.model, manifest.recipe, manifest.tuning)
     # A setting that was given then and is left out now asks for its default.
     dropped = {key: "auto" if key in DERIVED else DEFAULTS.get(key) for key in manifest.requested}
     if has["model"] == "relation":  # as it is by default, on the stores of earlier releases
         dropped.pop("model", None)
     wanted = has | dropped | asked.given | flat(tuning) | {key: has[key] for key in FREE}
-    if changed := differences(has, wanted):
-        raise other_settings(path, changed)
+    return differences(has, wanted)
 
 
 def other_settings(path: Path, changed: str) -> PipelineError:
@@ -81,9 +87,15 @@ def division_for(path: Path, wanted: Division) -> Division:
 def check_data(run: Run, splits: Splits) -> None:
     check_store(run, splits.store)
     if run.manifest.data_hash != splits.digest():
+        names = [*splits.trained_names, *["val"] * splits.data.has("val")]
+        if run.manifest.training_hash == splits.digest(with_val=False):
+            names = ["val"] if splits.chooses_on_val else names
+        elif run.manifest.training_hash and not splits.division.folds:
+            names = splits.trained_names or names
+        files = dict.fromkeys(str(s.path) for name in names for s in splits.data.files(name))
         raise PipelineError(
             f"The run {run.path} was trained on other data: the questions, answers or images of "
-            f"{splits.data.anchor} have changed. Restore them, or choose another --run."
+            f"{examples(files)} have changed. Restore them, or choose another --run."
         )
 
 
@@ -113,6 +125,7 @@ def start(job: Job, model: ModelSettings, recipe: Recipe, device: torch.device) 
         identity=identity,
         backbone_hash=backbone if model.image else None,
         data_hash=job.splits.digest(),
+        training_hash=job.splits.digest(with_val=False),
         **FixedFiles(job.path, model, recipe, job.splits, device).write(job.resnet),
         **_places(job),
     )
@@ -123,7 +136,8 @@ def _places(job: Job) -> dict[str, Any]:
     data, store = job.splits.data, job.splits.store.path
     return {
         "data": [(split, Link.to(path, job.path)) for split, path in data.given],
-        "columns": data.columns,
+        "columns": data.settled_columns,
+        "answer_keys": data.answer_keys,
         "division": job.splits.division,
         "store": store if "://" in store else Link.to(Path(store), job.path),
     }

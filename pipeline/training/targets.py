@@ -12,7 +12,7 @@ from torch.nn import functional
 from pipeline.models.grouping import unroll
 from pipeline.models.interface import Batch
 from pipeline.questions.table import distinct, flat_answers
-from pipeline.scoring.accuracy import soft_score
+from pipeline.scoring.accuracy import by_votes, soft_score
 from pipeline.text.vocabulary import Vocabulary
 
 
@@ -40,7 +40,7 @@ class Targets:
         pairs, matches = np.unique((owner * classes + number)[number >= 0], return_counts=True)
         question, self._answers = np.divmod(pairs, classes)
         if self._binary:
-            weights = soft_score(matches, np.bincount(owner)[question])
+            weights = soft_score(matches, np.bincount(owner)[question], by_votes(table)[question])
         else:
             weights = matches / np.bincount(question, matches)[question]
         self._weights = weights.astype(np.float32)

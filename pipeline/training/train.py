@@ -36,16 +36,18 @@ from pipeline.training.start import Job
 
 @dataclass(frozen=True)
 class DataOptions:
-    """--data, --columns and --skip-missing. What they leave out, an existing run remembers."""
+    """The options that say which questions. What they leave out, an existing run remembers."""
 
     data: Any = None
     columns: str | Mapping[str, str] | None = None
     skip_missing: bool = False
+    answer_keys: str | None = None
 
     def find(self, run: Run | None, images: Iterable[Path]) -> DataSet:
         if run is None:
-            return find_data(self.data, images, self.columns)
-        return find_data(self.data or run.data, images, self.columns or run.manifest.columns)
+            return find_data(self.data, images, self.columns, self.answer_keys)
+        data, columns = self.data or run.data, self.columns or run.manifest.columns
+        return find_data(data, images, columns, self.answer_keys, run.manifest.answer_keys)
 
 
 def training_job(
@@ -62,7 +64,9 @@ def training_job(
         )
     start.check_settings(path, asked, None)
     run = start.existing(path)
-    store = FeatureStore.open(features or (run.store if run else DEFAULT_STORE))
+    store = (
+        run.open_store() if run and not features else FeatureStore.open(features or DEFAULT_STORE)
+    )
     return job_on(
         path, asked, options.find(run, store.folders()), store, options.skip_missing, fold
     )

@@ -90,7 +90,7 @@ def test_a_conversation_has_several_questions_and_may_have_no_picture(capsys):
     table = read(json.dumps(records), "val.json")
     assert said(table) == [tuple(A.values()), ("a.png", "How many?", "2")]
     assert column(table, "id") == ["6-1", "6-2"]
-    assert "left out 2 questions that have no picture" in capsys.readouterr().err
+    assert "left out 2 of 4 questions of 'val' that have no picture" in capsys.readouterr().err
 
 
 def test_a_workbooks_sheets_titles_numbers_and_merged_cells():

@@ -95,7 +95,7 @@ def test_numbered_answer_columns():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (f"Title\n{HEADER}a,q,x\n\na, ?,x", "val.csv, row 5: the question is empty"),
+        (f"Title\n{HEADER}a,q,x\n\na, ?,x", "val.csv, row 5: the question '.' has no words"),
         (f"{HEADER}a,{'w ' * 101},x", "row 2: the question has 101 words; the limit is 100"),
         (f"{HEADER}a,{'w' * 1001},x", "row 2: .* the limit is 1,000"),
         ("id,image,question\n7,a,q\n7,a,r", "row 3: the id 7 is repeated from val.csv, row 2"),
