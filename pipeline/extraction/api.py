@@ -25,7 +25,7 @@ PathLike = str | os.PathLike[str]
 
 
 def extract(
-    images: PathLike,
+    images: PathLike | Listing,
     features: PathLike = "features.zarr",
     backbone: str | None = None,
     weights: PathLike | None = None,
@@ -57,7 +57,8 @@ def extract(
     )
     if checked({"workers": workers}) and scheduler:
         raise PipelineError("Give --workers or --scheduler, not both.")
-    found, store, cluster = find_images(Path(images).expanduser()), open_folder(features), None
+    found = images if isinstance(images, Listing) else find_images(Path(images).expanduser())
+    store, cluster = open_folder(features), None
     if only is not None:
         wanted = set(only(list(found.files)))
         found = found._replace(files={n: s for n, s in found.files.items() if n in wanted})
