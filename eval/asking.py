@@ -1,5 +1,7 @@
 """What ask, predict and serve share: their options, and the form of an answer."""
 
+from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -9,6 +11,7 @@ from pipeline.errors import PipelineError
 
 if TYPE_CHECKING:
     from pipeline.runs.explanation import Explanation
+    from pipeline.runs.predictor import TrainedRun
 
 MOST_CHOICES, LONGEST_CHOICE = 256, 1000
 
@@ -37,32 +40,41 @@ model = together(
     trust_code,
     device,
 )
-choices = click.option("--choices", metavar='"A,B,C"', help="Answer with one of these.")
+choices = click.option(
+    "--choices", multiple=True, metavar='"A,B,C"', help="Answer with one of these. Repeatable."
+)
 
 
-def typed(text: str) -> str:
-    """A terminal may hand over bytes that are no text."""
-    return text.encode(errors="replace").decode()
+def loaded(run: Path, min_confidence: float, trust_code: bool, device: str) -> "TrainedRun":
+    """The run that the options of `model` name."""
+    from pipeline.runs.predictor import load_run
+    from pipeline.system.console import say
+    from pipeline.system.devices import claim_device
+
+    claim_device(device)
+    trained = load_run(run, device, trust_code)
+    trained.check_min_confidence(min_confidence)
+    if not trained.calibrated:
+        say(
+            f"{run} was not calibrated on held-out questions, so it gives no confidence. Its "
+            "probabilities rank the answers, and can be far above the chance of being right."
+        )
+    return trained
 
 
-def checked_question(text: str) -> str:
-    from pipeline.questions.tokens import question_problem
+def typed_choices(texts: Iterable[str]) -> list[str]:
+    """Those of each `a,b,c` together."""
+    from pipeline.runs.arguments import checked_choices, split_choices
 
-    if problem := question_problem(question := typed(text).strip()):
-        raise PipelineError(f"Cannot ask '{question[:60]}': {problem}.")
-    return question
-
-
-def checked_choices(text: str | None) -> list[str]:
-    from pipeline.questions.cells import parse_choices
-
-    try:
-        listed = [*filter(None, parse_choices(typed(text or "")))]
-    except ValueError as error:
-        raise PipelineError(f"Cannot read the choices ({error}). Write them as a,b,c.") from None
+    listed = [choice for text in texts for choice in split_choices(text)]
     if len(listed) > MOST_CHOICES or any(len(choice) > LONGEST_CHOICE for choice in listed):
         raise PipelineError(
             f"Give at most {MOST_CHOICES} choices, of at most {LONGEST_CHOICE:,} characters each."
+        )
+    if len(listed := checked_choices(listed)) == 1:
+        raise PipelineError(
+            f"'{listed[0][:60]}' is the only choice, so it could not lose. Give two or more, with "
+            "commas between them."
         )
     return listed
 
@@ -75,7 +87,8 @@ def reply(explained: "Explanation", min_confidence: float) -> dict[str, Any]:
     return {
         "answers": explained.answers,
         "prediction": best.answer if best.probability >= min_confidence else None,
-        "confidence": best.probability,
+        "confidence": best.probability if explained.calibrated else None,
+        "calibrated": explained.calibrated,
         "unknown_words": list(explained.unknown_words),
         "unscored": list(explained.unscored),
     }

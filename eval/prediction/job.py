@@ -2,24 +2,25 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from eval.asking import checked_choices, checked_question
+from eval.asking import loaded, typed_choices
 from eval.prediction import writers
 from eval.prediction.inputs import EveryPicture, Pictures, Table, stamp, table_path
-from eval.prediction.journal import Journal, Outcome, Task, journal_for
+from eval.prediction.journal import Journal, Task, journal_for
 from pipeline.errors import PipelineError
 from pipeline.pictures.decoding import Job
 from pipeline.pictures.listing import find_images
 from pipeline.runs.arguments import checked
+from pipeline.runs.explanation import Outcome
 from pipeline.runs.manifest import checksum, encode
 from pipeline.runs.outputs import check_output, writing
-from pipeline.runs.predictor import TrainedRun, load_run
+from pipeline.runs.predictor import TrainedRun
 from pipeline.system.console import Progress, say
-from pipeline.system.devices import claim_device
 from pipeline.system.tensors import quick_hash
 
 SUBJECT = "predictions"
@@ -31,7 +32,7 @@ def predict_table(
     data: str | None,
     columns: str | None,
     questions: Sequence[str],
-    choices: str | None,
+    choices: Sequence[str],
     output: Path,
     run: Path,
     min_confidence: float,
@@ -39,15 +40,15 @@ def predict_table(
     device: str,
 ) -> dict[str, Any]:
     """Return what `--json` prints."""
-    questions, listed = [*map(checked_question, questions)], checked_choices(choices)
+    questions, listed = [checked(text).text for text in questions], typed_choices(choices)
     source = table_path(data, columns) if data else None
     _check_output(output, source)
-    claim_device(device)
-    model, listing = load_run(run, device, trust_code), find_images(images)
+    model, listing = loaded(run, min_confidence, trust_code, device), find_images(images)
     model.specs  # noqa: B018 (it refuses a run that cannot see pictures)
     remembered, pictures = model.members[0][0].manifest.columns, Pictures(listing)
     rows = Table(source, columns, remembered) if source else EveryPicture(listing, questions)
-    names = _output_names(rows.names)
+    cells = partial(Outcome.as_row, min_confidence=min_confidence, calibrated=model.calibrated)
+    names = _output_names(rows.names, [*cells(Outcome())])
     writers.check_size(output, len(rows), names)
     with journal_for(output) as journal:
         numbers, count = journal.plan(
@@ -58,10 +59,11 @@ def predict_table(
         jobs = [Job(pictures.names[number], pictures.sources[number]) for number in numbers]
         _answer(model, journal, jobs, count)
         check_output(output, SUBJECT)  # hours may have passed
-        with writing(output, SUBJECT) as partial:
-            table = writers.Content(names, lambda: _records(rows, journal, min_confidence), source)
-            writers.write(partial, output, table)
-        return _counts(journal, min_confidence) | {"output": str(output)}
+        with writing(output, SUBJECT) as scratch:
+            table = writers.Content(names, lambda: _records(rows, journal, cells), source)
+            writers.write(scratch, output, table)
+        counts = _counts(journal, min_confidence)
+        return counts | {"calibrated": model.calibrated, "output": str(output)}
 
 
 def _check_output(output: Path, source: Path | None) -> None:
@@ -73,18 +75,18 @@ def _check_output(output: Path, source: Path | None) -> None:
     writers.check_name(output)
 
 
-def _output_names(own: Sequence[str]) -> list[str]:
+def _output_names(own: Sequence[str], added: Sequence[str]) -> list[str]:
     """Other commands find our columns by name, so a namesake of the user's gives way."""
     names, taken = [], {name.casefold() for name in own}
     for name in own:
         new = name
-        if name.casefold() in writers.ADDED:
+        if name.casefold() in added:
             while new.casefold() in taken:
                 new = f"input_{new}"
             taken.add(new.casefold())
             say(f"The table's own column '{name}' is kept as '{new}'.")
         names.append(new)
-    return [*names, *writers.ADDED]
+    return [*names, *added]
 
 
 def _fingerprint(model: TrainedRun) -> str:
@@ -121,31 +123,31 @@ def _answer(model: TrainedRun, journal: Journal, pictures: Sequence[Job], count:
         closing(model.answer_by_picture(pictures, journal.waiting(), top=2)) as answered,
     ):
         for key, explained in answered:
-            row = explained.as_row()
-            row["confidence"] = row["confidence"] and round(row["confidence"], DIGITS)
-            journal.add(key, Outcome(**row, unscored=bool(explained.unscored)))
+            outcome = explained.outcome
+            rounded = outcome.probability and round(outcome.probability, DIGITS)
+            journal.add(key, outcome._replace(probability=rounded), bool(explained.unscored))
             progress.advance(1)
     journal.save()
 
 
-def _records(rows: Table | EveryPicture, journal: Journal, least: float) -> Iterator[list[Any]]:
-    for row, (best, confidence, second, error, _) in zip(rows, journal.outcomes(), strict=True):
-        if confidence is not None and confidence < least:
-            best = second = None
-        yield [*(row.cells[name] for name in rows.names), best, confidence, second, error]
+def _records(
+    rows: Table | EveryPicture, journal: Journal, cells: Callable[[Outcome], dict[str, Any]]
+) -> Iterator[list[Any]]:
+    for row, (outcome, _) in zip(rows, journal.outcomes(), strict=True):
+        yield [*(row.cells[name] for name in rows.names), *cells(outcome).values()]
 
 
 def _counts(journal: Journal, least: float) -> dict[str, int]:
     counts = Counter({"predicted": 0, "failed": 0, "unsure": 0, "unscored": 0})
-    for number, outcome in enumerate(journal.outcomes(), 1):
-        if outcome.confidence is None:
+    for number, (outcome, unscored) in enumerate(journal.outcomes(), 1):
+        if outcome.probability is None:
             counts["failed"] += 1
             if counts["failed"] <= FAILURES_SHOWN:
                 say(f"Question {number:,}: {outcome.error}")
             continue
         counts["predicted"] += 1
-        counts["unsure"] += outcome.confidence < least
-        counts["unscored"] += bool(outcome.unscored)
+        counts["unsure"] += outcome.probability < least
+        counts["unscored"] += unscored
     if counts["failed"] > FAILURES_SHOWN:
         say(f"The `error` column gives the reason for each of the {counts['failed']:,} failures.")
     if counts["unscored"]:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from pipeline.errors import PipelineError
 from pipeline.runs.arguments import Question
+from pipeline.runs.explanation import Outcome
 from pipeline.system.files import PARTIAL, second_writer
 
 SAVE_SECONDS = 1.0
@@ -35,14 +36,6 @@ class Task(NamedTuple):
     key: bytes
     picture: int
     question: Question
-
-
-class Outcome(NamedTuple):
-    prediction: str | None = None
-    confidence: float | None = None
-    runner_up: str | None = None
-    error: str | None = None
-    unscored: bool | None = False  # whether one of the choices could not be considered
 
 
 class Journal:
@@ -79,8 +72,10 @@ class Journal:
         for _, rows in groupby(self._reading.execute("SELECT * FROM waiting"), lambda row: row[1]):
             yield ((key, Question(text, json.loads(choices))) for key, _, text, choices in rows)
 
-    def add(self, key: bytes, outcome: Outcome) -> None:
-        self._connection.execute("REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?)", (key, *outcome))
+    def add(self, key: bytes, outcome: Outcome, unscored: bool) -> None:
+        """`unscored` is whether one of the choices could not be considered."""
+        record = (key, *outcome, unscored)
+        self._connection.execute("REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?)", record)
         if time.monotonic() - self._saved >= SAVE_SECONDS:
             self.save()
 
@@ -88,13 +83,13 @@ class Journal:
         self._connection.commit()
         self._saved = time.monotonic()
 
-    def outcomes(self) -> Iterator[Outcome]:
+    def outcomes(self) -> Iterator[tuple[Outcome, bool]]:
         """For each row, in order."""
         query = (
             "SELECT prediction, confidence, runner_up, coalesce(asked.error, answers.error), "
             "unscored FROM asked LEFT JOIN answers USING (key) ORDER BY asked.rowid"
         )
-        return map(Outcome._make, self._reading.execute(query))
+        return ((Outcome(*row[:-1]), bool(row[-1])) for row in self._reading.execute(query))
 
 
 @contextmanager

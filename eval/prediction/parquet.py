@@ -7,16 +7,17 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from eval.prediction.writers import ADDED, Content, text
+from eval.prediction.writers import Content, text
 from pipeline.questions.batches import chunks
 
 ROWS_TOGETHER = 8192
+NUMBERS = ("confidence", "probability")
 UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
 def write_parquet(file: BinaryIO, content: Content) -> None:
     own = _fitting(content, _inferred(content))
-    added = [pa.float64() if name == "confidence" else pa.string() for name in ADDED]
+    added = [pa.float64() if name in NUMBERS else pa.string() for name in content.names[len(own) :]]
     schema = pa.schema(zip(content.names, own + added, strict=True))
     with pq.ParquetWriter(file, schema) as writer:
         for columns in _columns(content):
@@ -35,7 +36,7 @@ def _array(cells: Sequence[Any], kind: pa.DataType) -> pa.Array:
 
 def _inferred(content: Content) -> list[pa.DataType]:
     """For each of the user's columns, the type that its cells have together; or text."""
-    kinds = [pa.null()] * (len(content.names) - len(ADDED))
+    kinds = [pa.null()] * content.names.index("prediction")
     for columns in _columns(content):
         for at, kind in enumerate(kinds):
             try:

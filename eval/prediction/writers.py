@@ -17,7 +17,6 @@ import msgspec
 from pipeline.errors import PipelineError
 from pipeline.scoring.results import spreadsheet_text
 
-ADDED = ("prediction", "confidence", "runner_up", "error")
 SHEET_ROWS, SHEET_COLUMNS, SHEET_CHARACTERS = 1_048_576, 16_384, 32_767
 SHEET_DIGITS = 15
 OTHER_FORMAT = "End --output in .csv, .jsonl or .parquet."
@@ -26,7 +25,7 @@ _json = msgspec.json.Encoder(enc_hook=str).encode
 
 
 class Content(NamedTuple):
-    names: Sequence[str]  # the user's, and then `ADDED`
+    names: Sequence[str]  # the user's, and from `prediction` on, ours
     records: Callable[[], Iterator[list[Any]]]  # each call starts again
     source: Path | None
 

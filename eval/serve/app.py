@@ -14,10 +14,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from eval.asking import checked_choices, checked_question
-from eval.serve.desk import Asked, Desk, ForgottenError
+from eval.asking import typed_choices
 from eval.serve.guard import FIELD_BYTES, FIELDS, Guard, Hosts
+from eval.serve.model_worker import Asked, ModelWorker
 from pipeline.errors import PipelineError
+from pipeline.runs.arguments import checked
+from pipeline.system.console import escaped
 
 FILES = {
     "/": ("page.html", "text/html"),
@@ -26,17 +28,20 @@ FILES = {
 }
 
 
-def make_app(desk: Desk, hosts: Hosts) -> ASGIApp:
+def make_app(worker: ModelWorker, hosts: Hosts) -> ASGIApp:
     async def health(_: Request) -> Response:
-        return JSONResponse(desk.health)
+        return JSONResponse(worker.health)
 
     async def pictures(request: Request) -> Response:
         async with _form(request) as form:
-            return JSONResponse(await desk.in_turn(desk.show, _upload(form)))
+            upload = _upload(form)
+            return JSONResponse(await worker.in_turn(worker.show, upload, request.is_disconnected))
 
     async def ask(request: Request) -> Response:
         async with _form(request) as form:
-            return JSONResponse(await desk.in_turn(desk.ask, _asked(form, desk.min_confidence)))
+            asked = _asked(form, worker.min_confidence)
+            worker.model.check_min_confidence(asked.min_confidence)
+            return JSONResponse(await worker.in_turn(worker.ask, asked, request.is_disconnected))
 
     routes = [
         *(
@@ -59,9 +64,7 @@ async def _fault(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
     if isinstance(error, PipelineError | ClientDisconnect):
-        return JSONResponse(
-            {"error": str(error)}, 410 if isinstance(error, ForgottenError) else 400
-        )
+        return JSONResponse({"error": escaped(str(error))}, 400)
     return JSONResponse({"error": "The server failed. Its terminal says why."}, 500)
 
 
@@ -80,13 +83,23 @@ async def _form(request: Request) -> AsyncIterator[FormData]:
 
 
 def _upload(form: FormData) -> BinaryIO:
-    if not isinstance(image := form.get("image"), UploadFile):
+    if not isinstance(image := _one(form, "image"), UploadFile):
         raise PipelineError("Send the picture itself as the file `image`: curl -F image=@FILE.")
     return image.file
 
 
+def _one(form: FormData, name: str) -> UploadFile | str:
+    if len(values := form.getlist(name)) > 1:
+        raise PipelineError(f"`{name}` was sent {len(values)} times. Send one in each request.")
+    return values[0] if values else ""
+
+
 def _text(form: FormData, name: str) -> str:
-    if not isinstance(value := form.get(name, ""), str):
+    return _as_text(_one(form, name), name)
+
+
+def _as_text(value: UploadFile | str, name: str) -> str:
+    if not isinstance(value, str):
         raise PipelineError(f"Send `{name}` as text, and not as a file.")
     return value
 
@@ -103,10 +116,10 @@ def _number(form: FormData, name: str, kind: Callable[[str], Any], low: int, hig
 
 def _asked(form: FormData, usual_confidence: float) -> Asked:
     least = _number(form, "min_confidence", float, 0, 1)
+    choices = typed_choices(_as_text(value, "choices") for value in form.getlist("choices"))
     return Asked(
         _text(form, "picture") if "picture" in form and "image" not in form else _upload(form),
-        checked_question(_text(form, "question")),
-        checked_choices(_text(form, "choices")),
+        checked(_text(form, "question"), choices),
         _number(form, "top", int, 1, 100_000) or 5,
         usual_confidence if least is None else least,
         _text(form, "explain").lower() not in ("", "0", "false"),

@@ -1,6 +1,5 @@
 """serve."""
 
-import signal
 import socket
 import sys
 from pathlib import Path
@@ -12,8 +11,6 @@ from pipeline.cli import options
 from pipeline.cli.options import show
 from pipeline.errors import PipelineError
 
-CONNECTIONS, STOP_SECONDS = 512, 5
-
 
 @click.command()
 @click.option("--host", default="127.0.0.1", help="The address to listen on.  [default: 127.0.0.1]")
@@ -24,7 +21,10 @@ CONNECTIONS, STOP_SECONDS = 512, 5
     help="0 takes a free one.  [default: 8000]",
 )
 @click.option(
-    "--allow-host", multiple=True, metavar="NAME", help="A further name that it is reached by."
+    "--allow-host",
+    multiple=True,
+    metavar="NAME[:PORT]",
+    help="A further name that it is reached by, such as a proxy's. Repeatable.",
 )
 @asking.model
 @options.as_json
@@ -46,38 +46,23 @@ def serve(
       curl -F image=@photo.jpg -F question="What color is the bus?" localhost:8000/api/ask
     """
     with _bound(host, port) as listener:  # first, so that a port in use is refused at once
-        import uvicorn
-
-        from eval.serve.app import make_app
-        from eval.serve.desk import Desk
         from eval.serve.guard import Hosts
-        from pipeline.runs.predictor import load_run
+        from eval.serve.model_worker import ModelWorker
+        from eval.serve.server import CONNECTIONS, Server
         from pipeline.system.console import say
-        from pipeline.system.devices import claim_device
+        from pipeline.system.files import printable
 
-        claim_device(device)
         address, port = listener.getsockname()[:2]
-        hosts = Hosts.of(address, [host, *allow_host])
-        desk = Desk(load_run(run, device, trust_code), run.absolute().name, min_confidence)
-        config = uvicorn.Config(
-            make_app(desk, hosts),
-            log_level="warning",
-            ws="none",
-            lifespan="off",
-            server_header=False,
-            limit_concurrency=CONNECTIONS,
-            timeout_graceful_shutdown=STOP_SECONDS,
-        )
+        hosts = Hosts.of(address, allow_host, host)
+        model = asking.loaded(run, min_confidence, trust_code, device)
+        server = Server(ModelWorker(model, printable(run.absolute().name), min_confidence), hosts)
         listener.listen(CONNECTIONS)
         if hosts.is_open:
             say(f"WARNING: whoever can reach {address}:{port} can ask. There is no password.")
         shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
         url = f"http://{f'[{shown}]' if ':' in shown else shown}:{port}/"
-        try:
-            show({"url": url}, as_json, f"Open {url} (Ctrl-C stops it)")
-            uvicorn.Server(config).run([listener])
-        except KeyboardInterrupt as interrupt:
-            sys.exit(128 + (interrupt.args or [signal.SIGINT])[0])
+        show({"url": url}, as_json, f"Open {url} (Ctrl-C stops it)")
+        server.run([listener])
 
 
 def _bound(host: str, port: int) -> socket.socket:

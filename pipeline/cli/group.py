@@ -1,8 +1,12 @@
 """The `pipeline` command group. It imports a command only to run it, so --help is instant."""
 
 import errno
+import io
 import signal
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
 from importlib import import_module
 from typing import Any
 
@@ -16,7 +20,7 @@ COMMANDS = {
     "extract": ("extract.pictures:extract", "Cache an encoder's features for a folder of images."),
     "train": ("train.commands:train", "Train a model on the cached features."),
     "eval": ("eval.commands:evaluate", "Score a run, or a results file, on a split."),
-    "ask": ("eval.commands:ask", "Answer a question about a picture."),
+    "ask": ("eval.ask:ask", "Answer a question about a picture."),
     "predict": ("eval.predict:predict", "Answer a table of questions, into a table."),
     "serve": ("eval.serve.command:serve", "Answer from a page and a JSON API."),
     "pack": ("eval.pack:pack", "Write one file that holds all that answering needs."),
@@ -31,6 +35,17 @@ COMMANDS = {
     "demo": ("pipeline.cli.demo.command:demo", "Draw a small data set and run the three stages."),
 }
 CONTINUE = "Finished work is kept: the same command continues it."
+# Whoever repeats one of these means both. For any other option, as in most programs, the later
+# value overrides the earlier.
+NEVER_OVERRIDDEN = (
+    "--images",
+    "--data",
+    "--columns",
+    "--split",
+    "--splits",
+    "--results",
+    "--config",
+)
 
 
 class Commands(click.Group):
@@ -47,27 +62,87 @@ class Commands(click.Group):
         with formatter.section("Commands"):
             formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command is not None and not ctx.resilient_parsing:
+            _check_repeats(command, rest, click.Context(command, ctx, name))
+        return name, command, rest
+
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # standard error does this already
+            sys.stdout.reconfigure(errors="backslashreplace")
+        return super().main(*arguments, **options)
+
     def invoke(self, ctx: click.Context) -> Any:
         """Turn whatever the user can mend into one message."""
         share_cores()
-        previous = signal.signal(signal.SIGTERM, _terminate)
         try:
-            return super().invoke(ctx)
+            with _interruptible():
+                return super().invoke(ctx)
         except KeyboardInterrupt as interrupt:
-            click.echo(f"\nStopped. {CONTINUE}", err=True)
+            is_serving = ctx.invoked_subcommand == "serve"
+            click.echo("Stopped." if is_serving else f"\nStopped. {CONTINUE}", err=True)
             sys.exit(128 + (interrupt.args or [signal.SIGINT])[0])
         except (click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except click.ClickException as error:
+            error.message = _escaped(error.message)  # type: ignore[misc]
             raise
         except (PipelineError, OSError, MemoryError, RuntimeError) as error:
             if (message := explain(error)) is None:
                 raise
-            raise click.ClickException(message) from error
-        finally:
-            signal.signal(signal.SIGTERM, previous)
+            raise click.ClickException(_escaped(message)) from error
 
 
-def _terminate(number: int, _: object) -> None:
-    raise KeyboardInterrupt(number)
+def _escaped(message: str) -> str:
+    from pipeline.system.console import escaped
+
+    return escaped(message)
+
+
+def _check_repeats(command: click.Command, arguments: Sequence[str], ctx: click.Context) -> None:
+    """Left alone, click keeps an option's last value and drops the others without a word."""
+    twin, single = copy(command), list[click.Option]()
+    twin.params = [*map(copy, command.params)]
+    for option in twin.params:
+        if isinstance(option, click.Option) and not (option.multiple or option.is_flag):
+            option.multiple = True
+            single.append(option)
+    given = twin.make_parser(ctx).parse_args([*arguments])[0]
+    for option in single:
+        name, values = option.opts[0], given.get(option.name or "", ())
+        if len(set(values)) < 2:
+            continue
+        got = f"{name} takes one value here, and was given {' and '.join(map(repr, values))}."
+        if name in NEVER_OVERRIDDEN:
+            several = "Join them with a comma." if name in ("--columns", "--splits") else ""
+            raise click.UsageError(f"{got} {several or 'Give one at a time.'}", ctx)
+        click.echo(f"WARNING: {got} Only the last is used.", err=True)
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """SIGTERM acts as Ctrl-C does. Libraries turn either into errors of their own, such as a
+    damaged file's, so any error that follows one is taken for it."""
+    arrived: list[int] = []
+
+    def interrupt(number: int, _: object) -> None:
+        arrived.append(number)
+        raise KeyboardInterrupt(number)
+
+    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, interrupt) for number in numbers}
+    try:
+        yield
+    except Exception:
+        if arrived:
+            raise KeyboardInterrupt(arrived[0]) from None
+        raise
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def explain(error: Exception) -> str | None:

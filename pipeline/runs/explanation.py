@@ -14,7 +14,6 @@ from pipeline.pictures.sources import Reader, Source
 from pipeline.questions.tokens import tokenize
 from pipeline.runs.answering import ABSENT, Scored, Voice, chances, not_finite
 from pipeline.runs.arguments import Picture, job_for
-from pipeline.runs.outputs import own_output
 
 
 class Answer(dict):
@@ -27,6 +26,23 @@ class Answer(dict):
     @property
     def probability(self) -> float:
         return self["probability"]
+
+
+class Outcome(NamedTuple):
+    """What a table's row keeps of an explanation."""
+
+    prediction: str | None = None
+    probability: float | None = None
+    runner_up: str | None = None
+    error: str | None = None
+
+    def as_row(self, min_confidence: float, calibrated: bool) -> dict[str, Any]:
+        """Only a calibrated probability is a `confidence`. Any other goes under its own name."""
+        best, probability, second, error = self
+        if probability is not None and probability < min_confidence:
+            best = second = None
+        row = {"prediction": best, "confidence": probability, "runner_up": second, "error": error}
+        return row if calibrated else row | {"confidence": None, "probability": probability}
 
 
 class Explanation(NamedTuple):
@@ -42,15 +58,22 @@ class Explanation(NamedTuple):
     unscored: Sequence[str] = ()  # choices that the run has no way to score
     error: str | None = None
     spec: Extraction | None = None  # how the picture was decoded
+    calibrated: bool = True  # whether the probabilities were fitted to held-out questions
 
-    def as_row(self, min_confidence: float = 0.0) -> dict[str, Any]:
+    @property
+    def outcome(self) -> Outcome:
         scored = [answer for answer in self.answers if answer.answer not in self.unscored]
         best, second, *_ = [*scored, Answer(), Answer()]
-        confidence = best.get("probability")
-        if confidence is not None and confidence < min_confidence:
-            best = second = Answer()
-        row = {"prediction": best.get("answer"), "confidence": confidence}
-        return row | {"runner_up": second.get("answer"), "error": self.error}
+        return Outcome(
+            best.get("answer"), best.get("probability"), second.get("answer"), self.error
+        )
+
+    def as_row(self, min_confidence: float = 0.0) -> dict[str, Any]:
+        return self.outcome.as_row(min_confidence, self.calibrated)
+
+    def figure(self, answer: Answer) -> str:
+        """A percentage would be read as the chance of being right."""
+        return format(answer.probability, ".1%" if self.calibrated else ".3f")
 
     def plot(self, image: Picture, path: str | os.PathLike[str]) -> None:
         """Draw the maps over `image`, the picture that was asked about, into a file."""
@@ -64,8 +87,7 @@ class Explanation(NamedTuple):
             picture = picture_of(given, self.spec)
         except BadImageError as error:
             raise PipelineError(f"Cannot use the image {name}: {error}.") from None
-        with own_output(Path(path), "a plot", "--plot"):
-            draw(Path(path), picture, self)
+        draw(Path(path), picture, self)
 
 
 def explanations(

@@ -16,31 +16,32 @@ from PIL import Image
 from pipeline.errors import PipelineError
 from pipeline.runs.fonts import Fonts
 from pipeline.runs.heat import STOPS, Heat
-from pipeline.system.files import replacing
+from pipeline.runs.outputs import check_output, writing
+from pipeline.system.console import escaped
 
 if TYPE_CHECKING:
     from pipeline.runs.explanation import Explanation
 
 FORMATS = ("png", "jpg", "jpeg", "webp", "pdf", "svg")
-LONGEST_SIDE = 900
+SUBJECT, LONGEST_SIDE = "a plot", 900
 COLOURS = LinearSegmentedColormap.from_list("heat", np.array(STOPS)[:, :3] / 255)
 
 
 def draw(path: Path, picture: Image.Image, explained: "Explanation") -> None:
     if (kind := path.suffix.lower()[1:]) not in FORMATS:
         raise PipelineError(f"A plot's file name must end in one of: {', '.join(FORMATS)}.")
+    check_output(path, SUBJECT, "--plot")
     picture = picture.copy()
     picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
     best = explained.answers[0]
-    title = f"{explained.question} → {best.answer[:200]} ({best.probability:.0%})"
+    figures = explained.figure(best) + ("" if explained.calibrated else ", not calibrated")
+    title = escaped(f"{explained.question} → {best.answer[:200]} ({figures})", one_line=True)
     fonts = Fonts([title, *explained.words])
     with rc_context({"font.family": fonts.families, "text.usetex": False}):
         figure = _figure(picture, explained, fonts)
         figure.suptitle(fonts.drawable(title).replace("$", r"\$"), fontsize=14, wrap=True)
-        with replacing(path) as partial, warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "Matplotlib currently"
-            )  # of scripts that it shapes ill
+        with writing(path, SUBJECT) as partial, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Matplotlib currently")  # of scripts it shapes ill
             figure.savefig(partial, format=kind, dpi=100)
 
 

@@ -52,7 +52,9 @@ class TrainedRun:
         self.models, temperatures = zip(
             *(best_model(run, device) for run, _ in members), strict=True
         )
-        self.temperature: float = temperature or temperatures[0]
+        # Training fits one on val. A run that trained on val, or is of format 1 or 2, has none.
+        self.calibrated = bool(temperature or temperatures[0])
+        self.temperature: float = temperature or temperatures[0] or 1.0
         shared: dict[str, Any] = {}
         self.frozen = [Frozen(run, device, shared) for run, _ in members]
         self.network, self.vocabulary = self.models[0], self.frozen[0].vocabulary
@@ -84,7 +86,7 @@ class TrainedRun:
             for scored in all_:
                 found = explanations(scored, voices, self.temperature, top)
                 explained |= zip(scored.rows.tolist(), found, strict=True)
-        return [explained[row] for row in rows.tolist()]
+        return [explained[row]._replace(calibrated=self.calibrated) for row in rows.tolist()]
 
     @cached_property
     def specs(self) -> list[Extraction]:
@@ -151,7 +153,7 @@ class TrainedRun:
                 for key, question in asked:
                     if isinstance(features, str):
                         error = f"Cannot use the image {picture.name}: {features}."
-                        yield key, Explanation(question.text, error=error)
+                        yield key, self._failed(question.text, error)
                         continue
                     keys.append(key)
                     held.append((features, question))
@@ -178,11 +180,14 @@ class TrainedRun:
             try:
                 question = arguments.checked(text, listed)
             except PipelineError as error:
-                yield row, Explanation(str(text), error=str(error))
+                yield row, self._failed(str(text), str(error))
             else:
                 asked.setdefault(at, []).append((row, question))
         used = sorted(asked)
         yield from self.answer_by_picture([pictures[at] for at in used], map(asked.pop, used), top)
+
+    def _failed(self, question: str, error: str) -> Explanation:
+        return Explanation(question, error=error, calibrated=self.calibrated)
 
     @overload
     def ask(  # type: ignore[overload-overlap]
@@ -244,6 +249,12 @@ class TrainedRun:
     def check_min_confidence(self, least: float) -> None:
         if not 0 <= least <= 1:
             raise PipelineError("`min_confidence` takes a number from 0 to 1, such as 0.8 for 80%.")
+        if least and not self.calibrated:
+            raise PipelineError(
+                "This run has no confidence to compare with a minimum, because it was not "
+                "calibrated on held-out questions. Leave the minimum out, or train a new --run "
+                "with val left out of its `splits`, as it is by default."
+            )
 
 
 def load_run(

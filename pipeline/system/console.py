@@ -1,5 +1,6 @@
 """Messages and progress. All go to standard error, which leaves standard output to results."""
 
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -12,14 +13,22 @@ from tqdm.utils import disp_len, disp_trim
 
 PLAIN_LINE_SECONDS = 10
 COLUMNS, TITLE_COLUMNS = 80, 40
+# What a terminal would obey and not show: control codes, and marks that reorder the text.
+CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _silent = ContextVar("silent", default=False)
 _no_progress = ContextVar("no_progress", default=False)
 
 
+def escaped(text: str, one_line: bool = False) -> str:
+    """Safe to print, whatever a user's file put into it."""
+    kept = "" if one_line else "\n\t"
+    return CONTROLS.sub(lambda code: code[0] if code[0] in kept else ascii(code[0])[1:-1], text)
+
+
 def say(message: str) -> None:
     if not _silent.get():
-        tqdm.write(message, file=sys.stderr)
+        tqdm.write(escaped(message), file=sys.stderr)
 
 
 @contextmanager
@@ -63,7 +72,7 @@ class Progress:
     """Count, rate and time left: a live line on a terminal, occasional plain lines elsewhere."""
 
     def __init__(self, title: str, total: int | None, unit: str, done: int = 0) -> None:
-        self._title, self._total = title, total
+        self._title, self._total = escaped(title, one_line=True), total
         self._units = {"unit": "B", "unit_scale": True} if unit == "B" else {"unit": f" {unit}"}
         self._first = self._done = done
         self._start = self._printed = time.monotonic()
@@ -71,7 +80,7 @@ class Progress:
         self.note: str | None = None
         if sys.stderr.isatty() and not _no_progress.get():
             self._bar = _LiveLine(
-                desc=title, total=total, initial=done, leave=False, delay=0.5, unit=unit
+                desc=self._title, total=total, initial=done, leave=False, delay=0.5, unit=unit
             )
 
     def advance(self, count: int) -> None:

@@ -56,3 +56,11 @@ def test_choices_and_unknown_words_are_named(small):
     assert (result["unknown_words"], result["unscored"]) == (["zzyzx"], ["a, b"])
     assert all(word in invoke(*asking).stderr for word in ("zzyzx", "a, b"))
     assert "None of the choices" in refused(*ASK, "--choices", "cat,dog")
+
+
+def test_choices_may_be_repeated_and_are_two_at_least(small):
+    several = ok(*ASK, "--choices", "green", "--choices", "red,blue")
+    assert several == ok(*ASK, "--choices", "green,red,blue")
+    assert len(several["answers"]) == 3
+    assert "only choice" in refused(*ASK, "--choices", "red; green")
+    assert "not UTF-8" in refused(*ASK, "--choices", "red,gr\udcfcn")

@@ -20,6 +20,7 @@ from pipeline.runs.predictor import TrainedRun
 from tests.support.project import COLORS, SMALL, invoke, ok, picture, refused
 
 COLOR = "What color is it?"
+ADDED = ("prediction", "confidence", "runner_up", "error")
 EVERY = ("predict", "--images", "images", "--question", COLOR)
 pytestmark = pytest.mark.usefixtures("small")
 
@@ -85,7 +86,7 @@ def test_the_users_cells_are_kept_and_stay_text(kind):
     assert "kept as 'input_prediction'" in predict(rows, f"out.{kind}").stderr
     out = read(f"out.{kind}")
     guarded = ["'" * (kind == "csv" and note[0] in "=@") + note for note in ["=n", *notes]]
-    assert list(out[0]) == [guarded[0], "image", "question", "input_prediction", *writers.ADDED]
+    assert list(out[0]) == [guarded[0], "image", "question", "input_prediction", *ADDED]
     assert [row[guarded[0]] for row in out] == guarded[1:]
     assert {(row["input_prediction"], row["prediction"]) for row in out} == {("mine", "green")}
     assert 0 < float(out[0]["confidence"]) <= 1
@@ -114,7 +115,7 @@ def test_any_column_can_be_written():
     @given(st.lists(CELLS, min_size=1, max_size=4), st.sampled_from(["parquet", "jsonl", "csv"]))
     def check(cells, kind):
         records = [[cell, "yes", 0.5, None, None] for cell in cells]
-        content = writers.Content(["own", *writers.ADDED], lambda: iter(records), None)
+        content = writers.Content(["own", *ADDED], lambda: iter(records), None)
         writers.write(path := Path(f"any.{kind}"), path, content)
         assert [row["prediction"] for row in read(path.name)] == ["yes"] * len(cells)
 

@@ -1,66 +1,30 @@
 import base64
-import http.client
 import json
 import subprocess
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
-import uvicorn
 
-import pipeline
-from eval.serve import desk, guard
-from eval.serve.app import make_app
-from eval.serve.command import _bound
+from eval.serve import guard, model_worker
 from pipeline.runs.predictor import TrainedRun
 from tests.support.browser import overflows, resize, shown, until
 from tests.support.project import COLORS, COMMAND, ok, picture, refused
+from tests.support.server import reply_to, request, send, serving
 
 COLOR = "What color is it?"
 MARKUP = "<img src=x onerror=document.title=1>"
 ENTER = "\ue007"
 
 
-@contextmanager
-def serving(run, least=0.0):
-    model = desk.Desk(pipeline.load_run(run), "default", least)
-    app = make_app(model, guard.Hosts.of("127.0.0.1", []))
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", lifespan="off"))
-    with _bound("127.0.0.1", 0) as listener:
-        listener.listen()
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            yield listener.getsockname()[1]
-        finally:
-            server.should_exit = True
-            thread.join()
-
-
 @pytest.fixture
 def port(small):
     with serving("runs/default") as number:
         yield number
-
-
-def send(port, path="/api/ask", headers=(), body=None, **fields):
-    """The status and the reply. A field that is a Path is uploaded."""
-    parts = [
-        f'--cut\r\nContent-Disposition: form-data; name="{name}"'.encode()
-        + (b'; filename="../a"' if isinstance(value, Path) else b"")
-        + b"\r\n\r\n"
-        + (value.read_bytes() if isinstance(value, Path) else str(value).encode())
-        + b"\r\n"
-        for name, value in fields.items()
-    ]
-    body = b"".join([*parts, b"--cut--\r\n"]) if fields else body
-    headers = {"Content-Type": "multipart/form-data; boundary=cut"} | dict(headers)
-    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
-        connection.request("GET" if body is None else "POST", path, body, headers)
-        response = connection.getresponse()
-        return response.status, json.loads(response.read())
 
 
 def test_the_command_answers_as_ask_does_and_stops(small):
@@ -91,7 +55,7 @@ def test_twenty_clients_get_their_own_answers_and_each_picture_is_encoded_once(p
 
 
 def test_a_picture_is_asked_about_by_its_key_until_it_is_forgotten(port, monkeypatch):
-    monkeypatch.setattr(desk, "REMEMBERED_PICTURES", 1)
+    monkeypatch.setattr(model_worker, "REMEMBERED_PICTURES", 1)
     key = send(port, "/api/pictures", image=Path("images/1.png"))[1]["picture"]
     reply = send(port, picture=key, question=COLOR, choices="red,green", min_confidence=1, top=1)[1]
     assert (reply["prediction"], [one["answer"] for one in reply["answers"]]) == (None, ["green"])
@@ -109,6 +73,9 @@ def test_bad_requests_are_told_why(port, monkeypatch):
         ({"question": "x" * 70_000}, "size"),
         ({"top": "many"}, "`top`"),
         ({"min_confidence": "nan"}, "`min_confidence`"),
+        ({"choices": '["red", "\\ud83d"]'}, "half a character"),
+        ({"choices": "red; green"}, "only choice"),
+        ({"question": [COLOR, "Is it red?"]}, "sent 2 times"),
         ({"choices": ",".join(map(str, range(300)))}, "at most"),
     ):
         status, reply = send(port, **good | change)
@@ -141,6 +108,100 @@ def test_other_sites_are_refused(port):
     opened = guard.Hosts.of("0.0.0.0", ["Lab.example"])
     assert all(map(opened.admit, ["localhost:80", "127.0.0.1:9", "192.0.2.7", "lab.example:8000"]))
     assert not any(map(opened.admit, ["site.example", ""]))
+
+
+@pytest.mark.parametrize("site", [{}, {"Sec-Fetch-Site": "same-origin"}])
+def test_behind_a_proxy_only_the_allowed_names_pages_are_let_in(small, site):
+    with serving("runs/default", allowed=["lab.example", "192.0.2.7:8080"]) as port:
+        own = f"127.0.0.1:{port}"  # nginx's default Host. The usual $host has no port.
+        for host, origin, status in (
+            (own, "https://lab.example", 200),
+            (own, "http://192.0.2.7:8080", 200),
+            ("lab.example", "http://lab.example:8080", 200),
+            ("192.0.2.7", "http://192.0.2.7:8080", 200),
+            (own, "http://localhost:8080", 200 if site else 403),
+            (own, "http://192.0.2.7:9090", 200 if site else 403),
+            ("lab.example:8000", "http://lab.example:9090", 200 if site else 403),
+            (own, "http://rebound.example", 403),
+            (own, "http://lab.example.site.example", 403),
+            ("rebound.example", "http://rebound.example", 403),
+        ):
+            headers = {"Host": host, "Origin": origin} | site
+            assert send(port, "/api/health", headers)[0] == status, headers
+        sibling = {"Origin": "https://lab.example:9090", "Sec-Fetch-Site": "same-site"}
+        assert send(port, "/api/health", sibling)[0] == 403
+
+
+@pytest.mark.parametrize("host", ["upstream", "lab.example:8000", "127.0.0.1:8000"])
+def test_the_advice_of_a_refused_name_works(small, host):
+    headers, allowed = {"Host": host, "Origin": "https://lab.example"}, []
+    for _ in range(3):
+        with serving("runs/default", allowed=allowed) as port:
+            status, reply = send(port, "/api/health", headers)
+        if status == 200:
+            break
+        allowed.append(reply["error"].partition("--allow-host ")[2].removesuffix("."))
+    assert (status, bool(allowed)) == (200, True)
+    assert "takes one name" in refused("serve", "--port", 0, "--allow-host", "*")
+
+
+def test_choices_may_come_in_several_fields(port):
+    reply = send(port, image=Path("images/1.png"), question=COLOR, choices=["green,no", "red"])[1]
+    assert {answer["answer"] for answer in reply["answers"]} == {"green", "no", "red"}
+
+
+def test_nothing_is_computed_for_a_client_that_has_left(port, monkeypatch):
+    answer, asked, busy, free = TrainedRun.answer, [], threading.Event(), threading.Event()
+
+    def held_up(run, pairs, top):
+        asked.append(pairs[0][1].text)
+        busy.set()
+        free.wait(30)
+        return answer(run, pairs, top)
+
+    monkeypatch.setattr(TrainedRun, "answer", held_up)
+    picture(0, size=(400, 400)).save("large.png")
+    first = request(port, image=Path("images/1.png"), question="First")
+    busy.wait(30)
+    leaving = [request(port, image=Path(n), question="Left") for n in ("large.png", "images/1.png")]
+    time.sleep(0.3)  # for both to be queued
+    for connection in leaving:
+        connection.close()
+    last = request(port, image=Path("images/1.png"), question="Last")
+    send(port, "/api/health")
+    free.set()
+    assert (reply_to(first)[0], reply_to(last)[0], asked) == (200, 200, ["First", "Last"])
+
+
+SLOW = """
+import sys, time
+from eval.serve import model_worker, server
+from pipeline.cli.group import main
+ask, server.STOP_SECONDS = model_worker.ModelWorker.ask, 1
+def slow(worker, asked):
+    while asked.question.text == "Slow" and not worker.is_stopping:
+        time.sleep(0.01)
+    return ask(worker, asked)
+model_worker.ModelWorker.ask = slow
+main(["serve", "--port", "0", "--json"])
+"""
+
+
+def test_sigterm_finishes_the_request_in_hand_and_refuses_the_rest(small):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", SLOW], **pipes) as process:
+        try:
+            port = urlsplit(json.loads(process.stdout.readline())["url"]).port
+            queued = [request(port, image=Path("images/1.png"), question="Slow") for _ in range(20)]
+            queued.append(request(port, headers={"Content-Length": "999"}, body=b"--cut"))
+            time.sleep(0.3)
+            send(port, "/api/health")
+        finally:
+            process.terminate()
+        replies, printed = [*map(reply_to, queued)], process.stderr.read()
+    assert sorted(status for status, _ in replies) == [200] + [503] * 20
+    assert all("stopping" in reply["error"] for status, reply in replies if status == 503)
+    assert (printed, process.returncode) == ("Stopped.\n", 143)
 
 
 def give(browser, how, path):
@@ -181,7 +242,7 @@ def test_the_page(small, browser, monkeypatch):
 
         give(browser, "drop", "val.csv")
         assert "cannot be decoded" in until(browser, lambda: shown(browser, "#error"))[0]
-        monkeypatch.setattr(desk, "REMEMBERED_PICTURES", 1)
+        monkeypatch.setattr(model_worker, "REMEMBERED_PICTURES", 1)
         give(browser, "paste", "images/2.png")
         until(browser, lambda: not shown(browser, ".card"))
         send(port, "/api/pictures", image=Path("images/0.png"))  # so the page must send its again
