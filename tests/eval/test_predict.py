@@ -1,4 +1,3 @@
-import csv
 import datetime
 import json
 import shutil
@@ -11,32 +10,18 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from python_calamine import CalamineWorkbook
 
 from eval.prediction import journal, writers
 from pipeline.encoders.encoder import Encoder
 from pipeline.runs import predictor
 from pipeline.runs.predictor import TrainedRun
 from tests.support.project import COLORS, SMALL, invoke, ok, picture, refused
+from tests.support.tables import read_rows
 
 COLOR = "What color is it?"
 ADDED = ("prediction", "confidence", "runner_up", "error")
 EVERY = ("predict", "--images", "images", "--question", COLOR)
 pytestmark = pytest.mark.usefixtures("small")
-
-
-def read(path):
-    if path.endswith(".parquet"):
-        return pq.read_table(path).to_pylist()
-    if path.endswith(".xlsx"):
-        names, *rows = (
-            CalamineWorkbook.from_path(path)
-            .get_sheet_by_name("predictions", load_merged_cells=False)
-            .to_python()
-        )
-        return [dict(zip(names, row, strict=True)) for row in rows]
-    with Path(path).open(encoding="utf-8-sig", newline="") as file:
-        return list(map(json.loads, file) if path.endswith(".jsonl") else csv.DictReader(file))
 
 
 def predict(rows, output="out.jsonl", *more):
@@ -64,7 +49,7 @@ def test_bad_rows_are_marked_and_the_rest_answered_in_order(encoded):
     result = predict(rows, "out.jsonl", "--json")
     assert result.exit_code == 1
     assert json.loads(result.stdout).items() >= {"predicted": 4, "failed": 7}.items()
-    out = read("out.jsonl")
+    out = read_rows("out.jsonl")
     assert [{key: row[key] for key in rows[0]} for row in out] == rows
     assert [row["prediction"] for row in out if not row["error"]] == [
         "green",
@@ -84,7 +69,7 @@ def test_the_users_cells_are_kept_and_stay_text(kind):
     notes = ["=1+1", "007", '猫, "x"\ny', "<r><t>x</t></r>", "https://example.com", "@SUM(A1)"]
     rows = [{"=n": n, "image": "1.png", "question": COLOR, "prediction": "mine"} for n in notes]
     assert "kept as 'input_prediction'" in predict(rows, f"out.{kind}").stderr
-    out = read(f"out.{kind}")
+    out = read_rows(f"out.{kind}")
     guarded = ["'" * (kind == "csv" and note[0] in "=@") + note for note in ["=n", *notes]]
     assert list(out[0]) == [guarded[0], "image", "question", "input_prediction", *ADDED]
     assert [row[guarded[0]] for row in out] == guarded[1:]
@@ -99,9 +84,9 @@ def test_pictures_inside_parquet_and_its_types():
     pq.write_table(table := pa.table({"image": cells, "question": [COLOR] * 3} | own), "in.parquet")
     for output in ("out.parquet", "out.xlsx"):
         ok("predict", "--images", "in.parquet", "--data", "in.parquet", "--output", output)
-        assert [row["prediction"] for row in read(output)] == ["blue", "red", "blue"]
+        assert [row["prediction"] for row in read_rows(output)] == ["blue", "red", "blue"]
     assert pq.read_table("out.parquet").select(list(own)).equals(table.select(list(own)))
-    assert read("out.xlsx")[0].items() >= {"day": own["day"][0], "big": str(2**60 + 1)}.items()
+    assert read_rows("out.xlsx")[0].items() >= {"day": own["day"][0], "big": str(2**60 + 1)}.items()
 
 
 CELLS = st.recursive(
@@ -117,7 +102,7 @@ def test_any_column_can_be_written():
         records = [[cell, "yes", 0.5, None, None] for cell in cells]
         content = writers.Content(["own", *ADDED], lambda: iter(records), None)
         writers.write(path := Path(f"any.{kind}"), path, content)
-        assert [row["prediction"] for row in read(path.name)] == ["yes"] * len(cells)
+        assert [row["prediction"] for row in read_rows(path.name)] == ["yes"] * len(cells)
 
     check()
 
@@ -125,20 +110,20 @@ def test_any_column_can_be_written():
 def test_questions_on_every_picture_with_a_least_confidence(encoded):
     assert ok(*EVERY, "--question", "Is it red?", "--output", "all.jsonl")["predicted"] == 48
     assert sum(encoded) == 24
-    every = read("all.jsonl")[::2]
+    every = read_rows("all.jsonl")[::2]
     assert all(row["prediction"] == list(COLORS)[int(row["image"][:-4]) % 3] for row in every)
     levels = sorted(row["confidence"] for row in every)
     least = max(pairwise(levels), key=lambda two: two[1] - two[0])
     result = ok(*EVERY, "--output", "sure.jsonl", "--min-confidence", sum(least) / 2)
     blank = [row["confidence"] <= least[0] for row in every]
-    assert [row["prediction"] is None for row in read("sure.jsonl")] == blank
+    assert [row["prediction"] is None for row in read_rows("sure.jsonl")] == blank
     assert (result["unsure"], result["failed"]) == (sum(blank), 0)
 
 
 def test_a_column_of_choices():
     offered = (["Red", "blue"], "yes,no", [], ["red", "cat"], ["cat", "dog"])
     result = predict([{"image": "0.png", "question": COLOR, "choices": each} for each in offered])
-    first, second, free, partly, none = read("out.jsonl")
+    first, second, free, partly, none = read_rows("out.jsonl")
     assert (first["prediction"], first["runner_up"], free["prediction"]) == ("Red", "blue", "red")
     assert {second["prediction"], second["runner_up"]} == {"yes", "no"}
     assert (partly["prediction"], partly["runner_up"]) == ("red", None)
@@ -168,7 +153,7 @@ def test_a_stopped_job_continues_unless_its_answers_are_stale(encoded, monkeypat
     assert ok(*EVERY, "--output", "out.csv", *run)["predicted"] == 24
     assert sum(encoded) == {"nothing": 20, "picture": 21, "run": 24}[change]
     if not run:
-        assert read("out.csv")[0]["prediction"] == ("blue" if change == "picture" else "red")
+        assert read_rows("out.csv")[0]["prediction"] == ("blue" if change == "picture" else "red")
 
 
 def test_what_is_refused_before_any_work(encoded, monkeypatch):
@@ -206,4 +191,4 @@ def test_a_splits_own_folder_decides_between_namesakes():
         Path("images", split).mkdir()
         shutil.copy(f"images/{number}.png", f"images/{split}/x.png")
     predict([{"image": "x.png", "question": COLOR, "split": name} for name in ("test", "train")])
-    assert [row["prediction"] for row in read("out.jsonl")] == ["green", "red"]
+    assert [row["prediction"] for row in read_rows("out.jsonl")] == ["green", "red"]
