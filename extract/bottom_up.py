@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from extract.foreign import Cut, Foreign, Item
 from pipeline.errors import PipelineError
-from pipeline.pictures.sources import content_key
+from pipeline.system.hashes import content_key
 
 # Both layouts start with the id, and end with num_boxes, boxes and features.
 COLUMN_COUNTS = (6, 10)

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from extract.foreign import Foreign, Item
 from pipeline.errors import PipelineError
-from pipeline.pictures.sources import content_key
 from pipeline.questions.matching import image_number
+from pipeline.runs.outputs import writing
 from pipeline.store.reader import FeatureStore
 from pipeline.system.console import Progress, human_bytes, say
-from pipeline.system.files import replacing
+from pipeline.system.hashes import content_key
 from pipeline.system.threads import map_ahead
 
 BLOCK_BYTES = 16 << 20
@@ -85,7 +85,7 @@ def export_hdf5(store: FeatureStore, path: Path) -> int:
     step = max(1, BLOCK_BYTES // each)
     starts = range(0, len(names), step)
     with (
-        replacing(path) as partial_file,
+        writing(path, f"an export of {store.path}") as partial_file,
         h5py.File(partial_file, "w") as file,
         Progress("Exporting", len(names), "images") as progress,
     ):

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from pipeline.encoders.spec import Extraction
+from pipeline.store.arrays import declared_rows
 from pipeline.store.catalogue import read_index, read_records, record_name
 from pipeline.store.folder import Folder
 from pipeline.store.layout import GROUP, INDEX, examine_layout, read_layout
@@ -26,7 +27,7 @@ def _verify(store: Folder) -> tuple[dict[str, Any], list[int]]:
     (layout, unsound), index = examine_layout(store), read_index(store)
     records, bad_shards = read_records(store, layout, math.inf)
     if rows := max((record.rows[-1] + 1 for record in records.values()), default=0):
-        short = [array for array in layout.arrays if layout.declared_rows(store, array) < rows]
+        short = [array for array in layout.arrays if declared_rows(store, layout, array) < rows]
         unsound += [f"{array}/{GROUP}" for array in short]
     damaged = [f"shard {shard}: {problem}" for shard, problem in bad_shards.items()]
     damaged += [f"{name} is missing or changed" for name in unsound]

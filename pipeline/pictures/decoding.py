@@ -17,8 +17,9 @@ from PIL import Image
 
 from pipeline.errors import PipelineError
 from pipeline.pictures.images import BadImageError, pixels_of, traits_of
-from pipeline.pictures.sources import Reader, Source, content_key
+from pipeline.pictures.sources import Reader, Source
 from pipeline.pictures.spec import PixelSpec
+from pipeline.system.hashes import content_key
 from pipeline.system.threads import map_ahead, map_ahead_on
 
 MAX_DECODERS = 32

@@ -1,6 +1,5 @@
 """Where a picture's bytes are: in a file of its own, or in a cell of a Parquet table."""
 
-import hashlib
 import os
 import re
 import stat
@@ -12,6 +11,7 @@ from typing import NamedTuple, TypeVar
 from pipeline.pictures.formats import MAX_BYTES, BadImageError
 from pipeline.system.console import Progress
 from pipeline.system.files import from_printable
+from pipeline.system.hashes import content_key as content_key
 from pipeline.system.threads import cores, map_ahead
 
 MAX_FILE_BYTES = MAX_BYTES
@@ -30,11 +30,6 @@ class Source(NamedTuple):
 
 class EmptyCellError(BadImageError):
     """A table's row has no picture in this column."""
-
-
-def content_key(content: bytes) -> str:
-    """What a store keys its rows by."""
-    return hashlib.sha256(content).hexdigest()[:32]
 
 
 def file_stamp(path: str | Path) -> str | None:

@@ -1,6 +1,5 @@
 """The files of a store, and its description. docs/store.md documents the format."""
 
-import hashlib
 import json
 from typing import Any
 
@@ -9,6 +8,7 @@ import msgspec
 from pipeline.encoders.spec import Identity, migrated
 from pipeline.errors import PipelineError
 from pipeline.store.folder import Folder
+from pipeline.system.hashes import json_hash
 
 FORMAT = 2
 MAX_SHARD_ROWS = 256
@@ -47,39 +47,6 @@ class Layout(msgspec.Struct, frozen=True):
 
     def shard_files(self, shard: int) -> list[str]:
         return [f"{name}/c.{shard}.0.0" for name in self.arrays]
-
-    def metadata(self, array: str, rows: int) -> dict[str, Any]:
-        """An array's zarr.json. It is for other Zarr readers: chunks.py has what it describes."""
-        dtype, shape = self.arrays[array]
-        plain = {"name": "bytes", "configuration": {"endian": "little"}}
-        zstd = {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
-        checksum = {"name": "crc32c"}
-        sharding = {
-            "chunk_shape": [1, *shape],
-            "codecs": [plain, zstd, checksum],
-            "index_codecs": [plain, checksum],
-            "index_location": "end",
-        }
-        grid = {"chunk_shape": [self.shard_rows, *shape]}
-        return {
-            "zarr_format": 3,
-            "node_type": "array",
-            "shape": [rows, *shape],
-            "data_type": dtype,
-            "fill_value": 0,
-            "chunk_grid": {"name": "regular", "configuration": grid},
-            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
-        }
-
-    def declared_rows(self, store: Folder, array: str) -> int:
-        """The length in an array's zarr.json, or -1 if that is missing or changed."""
-        try:
-            found = json.loads(store.read(f"{array}/{GROUP}"))
-            rows = int(found["shape"][0])
-        except UNREADABLE:
-            return -1
-        return rows if found == self.metadata(array, rows) else -1
 
 
 def row_bytes(identity: Identity) -> int:
@@ -125,7 +92,7 @@ def _parse(store: Folder, name: str) -> Layout | None:
         group = json.loads(store.read(name))
         described = group["attributes"]["pipeline"]
         checksum = described.pop("checksum", None)
-        changed = checksum is not None and checksum != _checksum(described)
+        changed = checksum is not None and checksum != json_hash(described)
         if described["format"] > FORMAT and name == GROUP:
             raise PipelineError(
                 f"{store} has store format {described['format']}, and this release reads up to "
@@ -144,15 +111,12 @@ def _parse(store: Folder, name: str) -> Layout | None:
         return None
 
 
-def _checksum(described: dict[str, Any]) -> str:
-    """Of the values, so that a tool may lay the JSON out afresh or add attributes of its own."""
-    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
-
-
 def write_layout(store: Folder, layout: Layout) -> None:
+    import zarr  # readers do without it
+
     assert layout.format == FORMAT
     described = json.loads(json.dumps(msgspec.to_builtins(layout)))
-    attributes = {"pipeline": described | {"checksum": _checksum(described)}}
-    group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+    attributes = {"pipeline": described | {"checksum": json_hash(described)}}
+    zarr.create_group(files := dict[str, Any](), attributes=attributes)
     for name in (SPARE, GROUP):
-        store.write(name, json.dumps(group, indent=2).encode())
+        store.write(name, files[GROUP].to_bytes())

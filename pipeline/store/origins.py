@@ -8,10 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from pipeline.pictures.sources import content_key, file_stamp, read_all, source_of
+from pipeline.pictures.sources import file_stamp, read_all, source_of
 from pipeline.store.folder import Folder
 from pipeline.store.layout import DERIVED
 from pipeline.system.files import from_printable, printable, relative_path, write_bytes
+from pipeline.system.hashes import content_key
 
 SAMPLED_NAMES = 50
 STAMPS = f"{DERIVED}/stamps.json"

@@ -55,7 +55,7 @@ class S3Folder:
             response = client.get_object(**self._object(name))
             return response | {"Body": response["Body"].read()}
 
-        return self._connection.patiently(request)
+        return self._connection.with_retries(request)
 
     def read(self, name: str) -> bytes:
         return self._get(name)["Body"]
@@ -73,7 +73,7 @@ class S3Folder:
     def listing(self, subfolder: str = "") -> dict[str, Listed]:
         prefix = self._prefix + (f"{subfolder}/" if subfolder else "")
         where = {"Bucket": self._bucket, "Prefix": prefix, "Delimiter": "/"}
-        pages = self._connection.patiently(
+        pages = self._connection.with_retries(
             lambda client: list(client.get_paginator("list_objects_v2").paginate(**where))
         )
         found: dict[str, Listed] = {}
@@ -121,7 +121,7 @@ class S3Folder:
             self._renew(older_than=2 * RENEW_SECONDS)
             change(client)
 
-        self._connection.patiently(attempt)
+        self._connection.with_retries(attempt)
 
     def _renew(self, older_than: float) -> None:
         with self._renewing:
@@ -134,7 +134,7 @@ class S3Folder:
             return client.put_object(**self._object(LOCK), Body=content, **condition)["ETag"], sent
 
         try:
-            self._lease, self._renewed = self._connection.patiently(request)
+            self._lease, self._renewed = self._connection.with_retries(request)
         except (ConflictError, FileNotFoundError):
             self._renewed = 0
             # Our own write may have landed though its answer was lost, and may be old by now.

@@ -12,6 +12,9 @@ import boto3
 from botocore import exceptions
 from botocore.awsrequest import AWSPreparedRequest
 from botocore.config import Config
+from botocore.httpsession import URLLib3Session
+from botocore.session import get_session
+from botocore.utils import get_environ_proxies
 from urllib3.exceptions import HTTPError
 
 from pipeline.errors import PipelineError
@@ -21,7 +24,7 @@ Result = TypeVar("Result")
 CONNECT_SECONDS, ANSWER_SECONDS = 5, 15  # together, well within the writer's lease
 FIRST_CONTACT_SECONDS = 2
 OUTAGE_SECONDS = 120  # how long a server that has answered before may stay away
-SIGNATURE_SECONDS = 240  # servers accept one for 5 to 15 minutes
+URL_SECONDS = 240  # how long a presigned address is used
 CONNECTIONS = 64
 BROKEN_OFF = (
     exceptions.ConnectionError,
@@ -52,14 +55,15 @@ class Connection:
     def __init__(self, address: str, answered: bool = False) -> None:
         self._address, self.answered = address, answered
         self._client: Any = None
-        self._starting, self._thread = threading.Lock(), threading.local()
-        self._signed: dict[str, tuple[float, AWSPreparedRequest]] = {}
+        self._starting = threading.Lock()
+        self._urls: dict[str, tuple[float, str]] = {}
 
     @property
     def client(self) -> Any:
         with self._starting:
             if self._client is None:
                 config = Config(
+                    signature_version="s3v4",
                     retries={"total_max_attempts": 1},
                     connect_timeout=CONNECT_SECONDS,
                     read_timeout=ANSWER_SECONDS,
@@ -69,12 +73,18 @@ class Connection:
                     response_checksum_validation="when_required",
                 )
                 # Amazon's other tools read AWS_REGION, and boto3 only AWS_DEFAULT_REGION.
-                session = boto3.session.Session(region_name=os.environ.get("AWS_REGION") or None)
-                self._client = session.client("s3", config=config)
-                self._client.meta.events.register("before-send.s3.GetObject", self._add_range)
+                core, region = get_session(), os.environ.get("AWS_REGION") or None
+                client = boto3.Session(botocore_session=core).client("s3", region, config=config)
+                self._http = URLLib3Session(
+                    verify=core.get_config_variable("ca_bundle") or True,
+                    proxies=get_environ_proxies(client.meta.endpoint_url),
+                    timeout=(CONNECT_SECONDS, ANSWER_SECONDS),
+                    max_pool_connections=CONNECTIONS,
+                )
+                self._client = client
             return self._client
 
-    def patiently(self, request: Callable[[Any], Result]) -> Result:
+    def with_retries(self, request: Callable[[Any], Result]) -> Result:
         """Make a request with the client, riding out a restart of the server."""
         began = time.monotonic()
         for attempt in count():
@@ -111,42 +121,32 @@ class Connection:
         )
 
     def read_range(self, bucket: str, key: str, start: int, length: int) -> bytes:
-        """boto3 takes several times longer to build a request than to send it.
+        """`get_object` takes twice as long as a request to a presigned address, which is kept.
 
-        So an object's signed request is kept, and sent again for other ranges. Whatever that does
-        not simply answer goes the ordinary way, which retries, signs afresh and names the cause.
+        Whatever that does not answer goes the ordinary way, which retries and names the cause.
         """
-        span = f"bytes={start}-{start + length - 1}"
-        when, signed = self._signed.get(key, (0, None))
-        if signed is not None and time.monotonic() - when < SIGNATURE_SECONDS:
-            headers = {**signed.headers, "Range": span}
-            with suppress(exceptions.BotoCoreError, HTTPError, AttributeError):
-                again = AWSPreparedRequest("GET", signed.url, headers, None, False)
-                response = self._client._endpoint.http_session.send(again)
-                if response.status_code == 206 and len(response.content) == length:
-                    return response.content
+        where, span = {"Bucket": bucket, "Key": key}, f"bytes={start}-{start + length - 1}"
+        with suppress(exceptions.BotoCoreError, exceptions.ClientError, HTTPError):
+            until, url = self._urls.get(key, (0, ""))
+            if time.time() > until:
+                url = self.client.generate_presigned_url("get_object", where, 2 * URL_SECONDS)
+                self._urls[key] = time.time() + URL_SECONDS, url
+            answer = self._http.send(AWSPreparedRequest("GET", url, {"Range": span}, None, False))
+            if answer.status_code == 206 and len(answer.content) == length:
+                return answer.content
+        self._urls.pop(key, None)
 
         def request(client: Any) -> bytes:
-            self._thread.span = span
             try:
-                response = client.get_object(Bucket=bucket, Key=key)
+                response = client.get_object(**where, Range=span)
             except exceptions.ClientError as error:
                 if _status(error.response) == 416:  # past the end
                     return b""
                 raise
-            finally:
-                self._thread.span = None
-            self._signed[key] = time.monotonic(), self._thread.signed
             content = response["Body"].read()
             return content if _status(response) == 206 else content[start : start + length]
 
-        return self.patiently(request)
-
-    def _add_range(self, request: AWSPreparedRequest, **_: Any) -> None:
-        """After signing, so that the signature holds for any range."""
-        if span := getattr(self._thread, "span", None):
-            request.headers["Range"] = span
-            self._thread.signed = request
+        return self.with_retries(request)
 
 
 def _status(response: dict[str, Any]) -> int:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from pipeline.pictures.bands import Traits
 from pipeline.pictures.images import BadImageError, traits_of
 from pipeline.pictures.listing import Failure
-from pipeline.pictures.sources import EmptyCellError, Source, content_key, file_stamp, read_all
+from pipeline.pictures.sources import EmptyCellError, Source, file_stamp, read_all
 from pipeline.pictures.spec import PIXEL_RULES
 from pipeline.store.origins import Entry
+from pipeline.system.hashes import content_key
 
 
 class Seen(NamedTuple):

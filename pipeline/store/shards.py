@@ -1,55 +1,49 @@
-"""Writing a shard, in the coordinator or in dask's workers, and reading rows out of shards."""
+"""Reading rows out of shards. zarr takes 30 times as long for a batch, and reads a lost chunk as
+zeros, which look like features.
 
-import hashlib
+Each image is one zstd frame and its CRC-32C. A file ends with every image's offset and length,
+and their CRC-32C.
+"""
+
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from itertools import accumulate
 
+import google_crc32c
 import numpy as np
+import zstandard
 from numpy.typing import NDArray
 
-from pipeline.store import chunks
-from pipeline.store.catalogue import Record
-from pipeline.store.coding import Coded
 from pipeline.store.folder import Folder
 from pipeline.store.layout import Layout
 from pipeline.system.threads import cores
 
-Row = tuple[str, list[NDArray]]  # a key, and its part of each array
 Wanted = list[tuple[int, NDArray]]  # positions in a shard, and where each image is to go
 
 REMOTE_READERS = 32
 ROWS_A_THREAD = 8  # on a disk, fewer are not worth waking a thread for
 LONGEST_RUN = 16  # neighbouring rows fetched in one request
 KEPT_BYTES = 128 << 20  # of remote `ranges`: they are small, yet would be half of all requests
+DAMAGE = (FileNotFoundError, LookupError, ValueError, zstandard.ZstdError)
 
 
-def rows_of(keys: Sequence[str], coded: Coded) -> Iterator[Row]:
-    arrays = [part.numpy() for part in coded if part is not None]
-    return ((key, [array[position] for array in arrays]) for position, key in enumerate(keys))
+class _Codec(threading.local):
+    def __init__(self) -> None:
+        self.decompressor = zstandard.ZstdDecompressor()
 
 
-def write_shard(folder: Folder, layout: Layout, shard: int, rows: Sequence[Row]) -> Record:
-    """Each file is replaced whole, so this is safe to run twice. It counts once it is recorded."""
-    first, files = shard * layout.shard_rows, {}
-    arrays = zip(layout.arrays.values(), layout.shard_files(shard), strict=True)
-    for position, ((dtype, shape), name) in enumerate(arrays):
-        images = (_padded(parts[position], dtype, shape) for _, parts in rows)
-        content = chunks.encode_shard(images, layout.shard_rows)
-        folder.write(name, content)
-        files[name] = len(content), hashlib.sha256(content).hexdigest()
-    keys, locations = [key for key, _ in rows], [len(parts[0]) for _, parts in rows]
-    return Record(keys, list(range(first, first + len(rows))), locations, files)
+_codec = _Codec()
 
 
-def _padded(image: NDArray, dtype: str, shape: tuple[int, int]) -> NDArray:
-    if (image.dtype, image.shape) == (dtype, shape):
-        return image
-    whole = np.zeros(shape, dtype)
-    whole[: len(image)] = image
-    return whole
+def _checked(content: bytes) -> bytes:
+    body = content[:-4]
+    if not body or google_crc32c.value(body) != int.from_bytes(content[-4:], "little"):
+        raise ValueError("wrong checksum")
+    return body
 
 
 @cache
@@ -109,14 +103,12 @@ class ShardReader:
 
     def _prepare(self, name: str) -> None:
         """Fetch a file's index, unless it is damaged."""
-        length = chunks.index_bytes(self._layout.shard_rows)
-        try:
+        length = 16 * self._layout.shard_rows + 4
+        with suppress(*DAMAGE):
             if name in self._to_keep:
                 self._kept[name] = self._folder.read(name)
             content = self._range(name, max(0, self._sizes[name] - length), length)
-            self._spans[name] = chunks.decode_index(content)
-        except (chunks.DamageError, FileNotFoundError, ValueError):
-            return
+            self._spans[name] = np.frombuffer(_checked(content), "<u8").reshape(-1, 2)
 
     def _range(self, name: str, start: int, length: int) -> bytes:
         if name in self._kept:
@@ -130,7 +122,7 @@ class ShardReader:
                 self._prepare(name)
             try:
                 self._fill_run(name, wanted)
-            except (chunks.DamageError, FileNotFoundError, LookupError):
+            except DAMAGE:
                 damaged.append(name)
         return damaged
 
@@ -138,7 +130,11 @@ class ShardReader:
         spans = [self._spans[name][position].tolist() for position, _ in wanted]
         first, end = min(spans)[0], sum(max(spans))
         if end > self._sizes[name]:
-            raise chunks.DamageError
+            raise ValueError("past the end")
         content = self._range(name, first, end - first)
         for (start, length), (_, target) in zip(spans, wanted, strict=True):
-            chunks.decode_chunk(content[start - first : start - first + length], target)
+            # Straight into the batch, without holding the interpreter's lock.
+            chunk = _checked(content[start - first : start - first + length])
+            frame = _codec.decompressor.stream_reader(chunk)
+            if frame.readinto(target.data) != target.nbytes or frame.read(1):
+                raise ValueError("wrong length")

@@ -1,6 +1,5 @@
 """Adding to a store. One process coordinates at a time, and a crash loses no finished shard."""
 
-import json
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +10,7 @@ from msgspec import structs
 from pipeline.encoders.spec import Identity, describe
 from pipeline.errors import OtherStoreError, PipelineError, differences, examples
 from pipeline.store import catalogue
+from pipeline.store.arrays import Row, declare_rows, declared_rows, rows_of, write_shard
 from pipeline.store.catalogue import Entry, Record
 from pipeline.store.coding import Coded
 from pipeline.store.folder import Folder
@@ -27,7 +27,6 @@ from pipeline.store.layout import (
     is_store,
     write_layout,
 )
-from pipeline.store.shards import Row, rows_of, write_shard
 from pipeline.system.console import say
 from pipeline.system.files import PARTIAL
 
@@ -113,7 +112,7 @@ class StoreWriter:
             catalogue.write_index(folder, {})
         self.index = index or {}
         # A number is never used twice, so that a reader with older records cannot be misled.
-        self._declared = {array: layout.declared_rows(folder, array) for array in layout.arrays}
+        self._declared = {array: declared_rows(folder, layout, array) for array in layout.arrays}
         assigned = -(-max(self._declared.values()) // layout.shard_rows)
         self._next = max(assigned, max((*records, *damaged), default=-1) + 1)
         self._declare(max((record.rows[-1] + 1 for record in records.values()), default=0))
@@ -180,8 +179,7 @@ class StoreWriter:
         """Grow the arrays as other Zarr readers see them."""
         for array, declared in self._declared.items():
             if declared < rows:
-                metadata = json.dumps(self.layout.metadata(array, rows), indent=2)
-                self.folder.write(f"{array}/{GROUP}", metadata.encode())
+                declare_rows(self.folder, self.layout, array, rows)
                 self._declared[array] = rows
 
     def _sweep(self, recorded: set[str]) -> None:

@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from pipeline import FeatureStore, PipelineError
+from pipeline import FeatureStore, PipelineError, extract
 from pipeline.encoders.resnet.weights import load_weights
-from pipeline.extraction import cluster, extract
+from pipeline.extraction import cluster
 from tests.support.project import TINY, ok, refused, write_pictures
 
 SMALL = {"backbone": "resnet18", "weights": "random", "stage": 2, "size": 32}
@@ -73,7 +73,7 @@ def test_a_resnet_waits_for_no_library_that_it_does_not_need():
     write_pictures("images", 1)
     slow = "{'torchvision', 'transformers', 'tifffile', 'distributed', 'torch._dynamo'}"
     program = (
-        f"import sys; from pipeline.extraction import extract; extract('images', **{SMALL}); "
+        f"import sys; from pipeline import extract; extract('images', **{SMALL}); "
         f"print({slow} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from pipeline import FeatureStore
 from pipeline.errors import PipelineError
 from pipeline.pictures import embedded
-from pipeline.pictures.sources import Reader, Source, content_key, read_picture
+from pipeline.pictures.sources import Reader, Source, read_picture
 from pipeline.store import scan
+from pipeline.system.hashes import content_key
 from tests.pictures.test_images import saved
 from tests.support.project import TINY, invoke, ok, picture, relative_error, write_pictures
 
@@ -29,7 +30,7 @@ FORMS = {
 }
 SCRIPT = """
 import os, torch
-from pipeline.extraction import extract
+from pipeline import extract
 from pipeline.store import layout
 
 layout.MAX_SHARD_ROWS = 4

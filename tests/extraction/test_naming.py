@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from pipeline import FeatureStore
-from pipeline.pictures.sources import content_key, read_picture
+from pipeline.pictures.sources import read_picture
+from pipeline.system.hashes import content_key
 from tests.support.project import TINY, ok, picture, refused, write_pictures
 
 

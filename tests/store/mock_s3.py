@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 from xml.sax.saxutils import escape
 
-Request = namedtuple("Request", "method key headers time")
+Request = namedtuple("Request", "method key headers time query")
 
 
 class MockS3(ThreadingHTTPServer):
@@ -45,7 +45,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
         key = unquote(url.path).split("/", 2)[2:]
-        request = Request(self.command, "".join(key), self.headers, time.time())
+        request = Request(self.command, "".join(key), self.headers, time.time(), url.query)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.log.append(request)
         if fault := self.server.fault(request):

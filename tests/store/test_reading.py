@@ -15,12 +15,13 @@ from msgspec import structs
 
 from pipeline import FeatureStore, PipelineError
 from pipeline.encoders.spec import Extraction
-from pipeline.pictures.sources import content_key, file_stamp
+from pipeline.pictures.sources import file_stamp
 from pipeline.store import layout, origins
 from pipeline.store.catalogue import Entry
 from pipeline.store.folder import open_folder
 from pipeline.store.writer import writing
 from pipeline.system.files import printable
+from pipeline.system.hashes import content_key
 from pipeline.system.tensors import quick_hash, save_tensors
 from tests.store.support import GRID, NAMES, read_by_workers, write_store
 from tests.support.project import TINY, invoke, ok, picture, write_pictures
@@ -78,6 +79,17 @@ def test_zarr_reads_the_same_values(storage):
     write_store("store", NAMES[:10], structs.replace(GRID, storage=storage))
     coded = FeatureStore("store").read_coded(NAMES[:10])[0]
     assert np.array_equal(zarr.open("store", mode="r")["features"][:], coded.codes)
+
+
+@pytest.mark.filterwarnings("ignore:Object at")  # zarr, of the files beside the arrays
+def test_xarray_opens_a_store_with_named_dimensions():
+    import xarray
+
+    written = write_store("store", NAMES[:10])
+    opened = xarray.open_zarr("store", consolidated=False)
+    assert opened.features.dims == ("image", "location", "channel")
+    low, step = opened.ranges.transpose("low_step", ...)
+    assert np.allclose(opened.features * step + low, written, atol=1e-6)
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import time
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
@@ -73,7 +73,8 @@ def round_trip(address=ADDRESS):
 
 def scopes(server):
     """The key and the region that each request was signed for."""
-    signed = (request.headers["Authorization"].split("Credential=")[1] for request in server.log)
+    texts = (request.headers["Authorization"] or unquote(request.query) for request in server.log)
+    signed = (text.split("Credential=")[1] for text in texts)
     return {tuple(credential.split("/")[0:3:2]) for credential in signed}
 
 
@@ -130,6 +131,7 @@ def test_a_private_certificate_authority(server, monkeypatch):
         assert "AWS_CA_BUNDLE" in refused("verify", "--features", ADDRESS)
         monkeypatch.setenv("AWS_CA_BUNDLE", str(Path("cert").absolute()))
         round_trip()
+        assert "X-Amz-Signature" in secure.log[-1].query  # the quick way trusts it too
 
 
 def test_a_refused_read_shows_its_cause_and_is_not_called_damage(server):
@@ -168,7 +170,7 @@ def test_an_index_is_fetched_once_and_neighbours_together(server, monkeypatch, k
     server.log.clear()
     store.read(NAMES[:6] + NAMES[-1:])
     assert len(server.log) == requests
-    assert not any("range" in request.headers["Authorization"] for request in server.log)
+    assert all("X-Amz-Signature" in request.query for request in server.log)
 
 
 def test_the_lock_is_written_by_the_clock_and_not_for_each_file(server, monkeypatch):
