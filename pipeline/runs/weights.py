@@ -79,13 +79,13 @@ def _tuned_blocks(run: Saved, dtype: torch.dtype, question_units: int) -> Backbo
     return blocks
 
 
-def best_model(run: Saved, device: torch.device) -> tuple[Model, float]:
-    """With the temperature that calibrates it."""
+def best_model(run: Saved, device: torch.device) -> tuple[Model, float | None]:
+    """With the temperature that calibrates it, if training fitted one."""
     weights, note = run.tensors(BEST)
     with torch.random.fork_rng([]):  # loading a run must not move a caller's random stream
         model = fresh_model(run, device)
     load_state(model, weights, run)
-    return model.eval(), json.loads(note or "{}").get("temperature") or 1.0
+    return model.eval(), json.loads(note or "{}").get("temperature")
 
 
 def load_state(model: Model, weights: Tensors, run: Saved) -> None:
