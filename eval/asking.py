@@ -64,9 +64,10 @@ def loaded(run: Path, min_confidence: float, trust_code: bool, device: str) -> "
 
 def typed_choices(texts: Iterable[str]) -> list[str]:
     """Those of each `a,b,c` together."""
+    from pipeline.questions.cells import parse_choices
     from pipeline.runs.arguments import checked_choices, split_choices
 
-    listed = [choice for text in texts for choice in split_choices(text)]
+    listed = parse_choices([choice for text in texts for choice in split_choices(text)])
     if len(listed) > MOST_CHOICES or any(len(choice) > LONGEST_CHOICE for choice in listed):
         raise PipelineError(
             f"Give at most {MOST_CHOICES} choices, of at most {LONGEST_CHOICE:,} characters each."

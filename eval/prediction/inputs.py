@@ -1,6 +1,5 @@
 """The rows to answer, and the picture that each one means."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -11,15 +10,16 @@ from typing import Any
 from pipeline.errors import PipelineError, examples
 from pipeline.pictures.images import BadImageError
 from pipeline.pictures.listing import Listing
-from pipeline.pictures.sources import Reader, Source, content_key
+from pipeline.pictures.sources import Reader, Source, file_stamp
 from pipeline.questions.discovery import find_data
 from pipeline.questions.fields import find_fields, parse_columns
 from pipeline.questions.matching import CONTENT, ImageMatcher
 from pipeline.questions.records import glance
-from pipeline.questions.rows import Row, Rows
+from pipeline.questions.rows import Row, Rows, columns_for
 from pipeline.questions.splits import split_in
-from pipeline.system.console import silenced
+from pipeline.system.console import say, silenced
 from pipeline.system.files import printable
+from pipeline.system.hashes import content_key
 
 REMEMBERED_NAMES = 4096
 
@@ -40,26 +40,18 @@ def table_path(data: str, columns: str | None) -> Path:
     return paths[0]
 
 
-def stamp(path: str | Path) -> tuple[int, ...]:
-    """It changes when the file does."""
-    with suppress(OSError):
-        status = os.stat(path)  # noqa: PTH116 (once for each row, where a Path is slow)
-        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return ()
-
-
 class Table:
     """A user's own rows."""
 
     def __init__(self, path: Path, columns: str | None, remembered: Mapping[str, str]) -> None:
-        self._path, self._stamp = path, stamp(path)
+        self._path, self._stamp = path, file_stamp(path)
         *tried, chosen = [parse_columns(columns)] if columns else _likely_columns(path, remembered)
         for guess in tried:
             with suppress(PipelineError):
-                self._rows, chosen = Rows(path, guess), guess
+                self._rows, chosen = Rows(path, columns_for(path, guess)), guess
                 break
         else:
-            self._rows = Rows(path, chosen)
+            self._rows = Rows(path, columns_for(path, chosen))
         self.names = self._rows.names
         self._split_column = next(iter(find_fields(self.names, chosen).get("split", ())), "")
         self._split = split_in(path.stem) or split_in(path.absolute().parent.name)
@@ -69,8 +61,12 @@ class Table:
 
     def __iter__(self) -> Iterator[Row]:
         for row, _ in zip(self._rows, range(len(self)), strict=False):
+            if row.image.startswith(CONTENT):  # in place of its bytes: its path, or else FILE#ROW
+                cell = row.cells[column := self._rows.image_column]
+                path = next(filter(None, cell if isinstance(cell, list) else [cell]), None)
+                row.cells[column] = path or f"{printable(self._path.name)}#{row.number - 1}"
             yield row
-        if stamp(self._path) != self._stamp:
+        if file_stamp(self._path) != self._stamp:
             raise PipelineError(
                 f"{self._path} changed while it was being answered. Repeat the command: the "
                 "answers so far are kept."
@@ -98,6 +94,8 @@ class EveryPicture:
 
     def __init__(self, listing: Listing, questions: Sequence[str]) -> None:
         self.names, self._questions = ["image", "question"], questions
+        if note := listing.note():
+            say(note)
         self._pictures = dict.fromkeys(listing.files, None) | dict(listing.failed)
 
     def __len__(self) -> int:

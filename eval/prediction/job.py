@@ -10,17 +10,19 @@ from typing import Any
 
 from eval.asking import loaded, typed_choices
 from eval.prediction import writers
-from eval.prediction.inputs import EveryPicture, Pictures, Table, stamp, table_path
+from eval.prediction.inputs import EveryPicture, Pictures, Table, table_path
 from eval.prediction.journal import Journal, Task, journal_for
 from pipeline.errors import PipelineError
 from pipeline.pictures.decoding import Job
 from pipeline.pictures.listing import find_images
+from pipeline.pictures.sources import file_stamp
 from pipeline.runs.arguments import checked
 from pipeline.runs.explanation import Outcome
-from pipeline.runs.manifest import checksum, encode
+from pipeline.runs.manifest import encode
 from pipeline.runs.outputs import check_output, writing
 from pipeline.runs.predictor import TrainedRun
 from pipeline.system.console import Progress, say
+from pipeline.system.hashes import json_hash
 from pipeline.system.tensors import quick_hash
 
 SUBJECT = "predictions"
@@ -93,7 +95,7 @@ def _fingerprint(model: TrainedRun) -> str:
     """It changes whenever the run's answers may have."""
     members = [[encode(run.manifest), weight] for run, weight in model.members]
     weights = [quick_hash(network.state_dict()) for network in model.models]
-    return checksum([members, weights, model.temperature])
+    return json_hash([members, weights, model.temperature])
 
 
 def _questions(
@@ -113,7 +115,7 @@ def _questions(
                 yield str(error)
                 continue
             source = pictures.sources[found]
-            decides = ascii([run, source, stamp(source.path), question])
+            decides = ascii([run, source, file_stamp(source.path), question])
             yield Task(hashlib.blake2b(decides.encode(), digest_size=16).digest(), found, question)
 
 

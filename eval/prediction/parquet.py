@@ -68,7 +68,10 @@ def _can_write(kind: pa.DataType) -> bool:
 
 
 def _holds(kind: pa.DataType, cells: Sequence[Any]) -> bool:
-    if pa.types.is_binary(kind) and any(isinstance(cell, str) for cell in cells):
+    is_not_text = (
+        pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_nested(kind)
+    )
+    if is_not_text and any(isinstance(cell, str) for cell in cells):
         return False  # an embedded picture's path has taken the place of its bytes
     with suppress(*UNFIT):
         _array(cells, kind)

@@ -30,6 +30,15 @@ class Content(NamedTuple):
     source: Path | None
 
 
+def _encodable(cell: Any) -> Any:
+    """No format holds half a character, which JSON lets in. It is written as its escape."""
+    if isinstance(cell, str):
+        return cell if cell.isascii() else cell.encode(errors="backslashreplace").decode()
+    if isinstance(cell, dict):
+        return {_encodable(key): _encodable(value) for key, value in cell.items()}
+    return [*map(_encodable, cell)] if isinstance(cell, list) else cell
+
+
 def text(cell: Any) -> str:
     """A list or an object is written as JSON, which the readers of questions take back."""
     if isinstance(cell, str):
@@ -58,7 +67,8 @@ def check_size(output: Path, rows: int, names: Sequence[str]) -> None:
 
 
 def check_cells(output: Path, row: int, cells: Iterable[Any]) -> None:
-    if output.suffix.lower() == ".xlsx" and any(len(text(c)) > SHEET_CHARACTERS for c in cells):
+    lengths = (len(text(_encodable(cell))) for cell in cells)
+    if output.suffix.lower() == ".xlsx" and any(length > SHEET_CHARACTERS for length in lengths):
         raise PipelineError(
             f"Row {row:,} has a cell of more than {SHEET_CHARACTERS:,} characters, which a "
             f"workbook would cut short. {OTHER_FORMAT}"
@@ -66,15 +76,17 @@ def check_cells(output: Path, row: int, cells: Iterable[Any]) -> None:
 
 
 def write(scratch: Path, output: Path, content: Content) -> None:
+    names, records, source = content
+    whole = Content(_encodable([*names]), lambda: map(_encodable, records()), source)
     with scratch.open("wb") as file:
-        WRITERS[output.suffix.lower()](file, content)
+        WRITERS[output.suffix.lower()](file, whole)
 
 
 def _delimited(file: BinaryIO, content: Content, delimiter: str) -> None:
     """Excel misreads UTF-8 that has no byte order mark, and some scripts trip over one. So there
     is one only where the text needs it."""
     is_ascii = True
-    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace", newline="") as body:
+    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as body:
         writer = csv.writer(body, delimiter=delimiter)
         for record in chain([content.names], content.records()):
             cells = [text(c) if _is_number(c) else spreadsheet_text(text(c)) for c in record]

@@ -15,11 +15,11 @@ from eval.asking import reply
 from eval.serve.guard import STOPPING
 from pipeline.errors import PipelineError
 from pipeline.pictures.images import BadImageError, picture_of
-from pipeline.pictures.sources import content_key
 from pipeline.runs.arguments import Question, job_for
 from pipeline.runs.encoding import Features
 from pipeline.runs.heat import GRADIENT, Heat, data_address
 from pipeline.runs.predictor import TrainedRun
+from pipeline.system.hashes import content_key
 
 REMEMBERED_PICTURES, PREVIEW, MAP = 64, 1024, 96
 

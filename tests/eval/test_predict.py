@@ -90,7 +90,11 @@ def test_pictures_inside_parquet_and_its_types():
 
 
 CELLS = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "a\r", "=猫"]),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.sampled_from(["", "a\r", "=猫\ud83d"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.just("a") | st.just("b"), inner),
     max_leaves=3,
 )
@@ -192,3 +196,36 @@ def test_a_splits_own_folder_decides_between_namesakes():
         shutil.copy(f"images/{number}.png", f"images/{split}/x.png")
     predict([{"image": "x.png", "question": COLOR, "split": name} for name in ("test", "train")])
     assert [row["prediction"] for row in read_rows("out.jsonl")] == ["green", "red"]
+
+
+@pytest.mark.parametrize("suffix", writers.WRITERS)
+@pytest.mark.parametrize("wrap", [lambda c: c, lambda c: {"bytes": c, "path": None}, lambda c: [c]])
+def test_a_picture_inside_parquet_is_named_and_its_rows_can_be_scored(wrap, suffix):
+    cells = [wrap(Path(f"images/{n}.png").read_bytes()) for n in (2, 0, 2, 1)]
+    columns = {"image": cells, "question": [COLOR] * 4, "answer": ["blue", "red", "blue", "no"]}
+    pq.write_table(pa.table(columns), "in.parquet")
+    ok("predict", "--images", "in.parquet", "--data", "in.parquet", "--output", f"out{suffix}")
+    named = [row["image"] for row in read_rows(f"out{suffix}")]
+    assert named == [f"in.parquet#{row}" for row in range(4)]
+    assert ok("eval", "--results", f"out{suffix}", "--data", "in.parquet")["overall"] == 75
+
+
+def test_numbered_answers_are_choices_if_they_are_in_the_training_file():
+    Path("own").mkdir()
+    header = "image,question,answer1,answer2"
+    Path("own/train.csv").write_text(f"{header},answer\n0.png,{COLOR},red,blue,red\n")
+    Path("own/test.csv").write_text(f"{header}\n1.png,{COLOR},yes,no\n")
+    ok("predict", "--images", "images", "--data", "own/test.csv", "--output", "out.csv")
+    (row,) = read_rows("out.csv")
+    assert {row["prediction"], row["runner_up"]} == {"yes", "no"}
+
+
+@pytest.mark.parametrize("suffix", writers.WRITERS)
+def test_half_an_emoji_or_no_question_marks_only_its_row(suffix):
+    good = {"image": "1.png", "question": COLOR, "choices": ["red", "green"], "note\ud83d": ""}
+    changes = [{"question": None}, {"question": float("nan")}, {"choices": ["red", "\ud83d"]}]
+    changes += [{"question": "What\ud83d"}, {"image": "\ud83d"}, {"note\ud83d": "a\ud83d"}]
+    assert predict([good | change for change in changes], f"out{suffix}").exit_code == 1
+    *failed, last = read_rows(f"out{suffix}")
+    assert all(row["error"] and not row["prediction"] for row in failed)
+    assert (last["prediction"], last["note\\ud83d"]) == ("green", "a\\ud83d")
