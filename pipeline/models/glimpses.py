@@ -64,8 +64,10 @@ class Glimpses(nn.Module):
         queries = images.pad(self.queries(question).unflatten(1, (-1, UNITS)))
         s = images.unpad((queries.flatten(1, 2) @ x.mT).unflatten(1, queries.shape[1:3])).float()
         s = s * (SHARPNESS / math.sqrt(UNITS))  # (B, 2G, K)
-        if batch.mask is not None:
-            s = s.masked_fill(~images.spread(batch.mask)[:, None], -1e4)
+        share: Tensor | float = 8 / K
+        if batch.mask is not None:  # padding is not counted, or a batch's other images would be
+            real = images.spread(batch.mask)
+            s, share = s.masked_fill(~real[:, None], -1e4), 8 / real.sum(1, keepdim=True)
         sought, counted = s.chunk(2, 1)
         alpha = sought.softmax(-1)
         if self.grid:
@@ -73,5 +75,5 @@ class Glimpses(nn.Module):
             beside = functional.normalize(beside.flatten(2).float() + 1e-6, 1, -1)
             alpha = torch.cat([alpha, beside], 1)
         seen = pool(images.pad(alpha), x, images, NOISE_SHARE * noise or None).flatten(1)
-        counts = counted.sigmoid().sum(-1) * (8 / K) - 4  # gates that are not normalised add up
+        counts = counted.sigmoid().sum(-1) * share - 4  # gates that are not normalised add up
         return self.output(OUTPUT_GAIN * torch.cat([seen, counts], 1)), alpha.mean(1)
