@@ -1,14 +1,14 @@
 """eval, ask and report. Heavy imports wait until a command runs."""
 
-import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
-from eval import asking
 from pipeline.cli import options
 from pipeline.cli.options import PATH, show
+from pipeline.system.places import DEFAULT_RUN
+from pipeline.system.shell import quoted
 
 stores = click.option(
     "--features",
@@ -20,8 +20,15 @@ stores = click.option(
 
 @click.command("eval")
 @options.split
-@options.run(None)
+@click.option("--run", type=PATH, metavar="DIR|PACK", help=f"[default: {DEFAULT_RUN}]")
 @options.questions
+@click.option(
+    "--images",
+    type=PATH,
+    multiple=True,
+    metavar="DIR",
+    help="Score on these pictures, with no store. A pack needs it. Repeat it for several folders.",
+)
 @stores
 @click.option("--results", type=PATH, metavar="FILE", help="Score this file instead of a run.")
 @click.option(
@@ -44,6 +51,7 @@ def evaluate(as_json: bool, **given: Any) -> dict[str, Any]:
     \b
     Example:
       pipeline eval --split val
+      pipeline eval --run model.vqa --images new/ --data new.csv
       pipeline eval --split val --results theirs.json --rule 2016
     """
     import pipeline
@@ -52,7 +60,8 @@ def evaluate(as_json: bool, **given: Any) -> dict[str, Any]:
 
     result = pipeline.evaluate(**given)
     show(result, as_json, "" if as_json else as_table(result))
-    if given["results"] is None and result["overall"] is not None:
+    is_stored = not (given["results"] or given["images"] or Path(given["run"] or "").is_file())
+    if is_stored and result["overall"] is not None:
         say(f"Next: {_report_command(given)}")
     return result
 
@@ -64,52 +73,7 @@ def _report_command(given: dict[str, Any]) -> str:
         option, value = f"--{name.replace('_', '-')}", given[name]
         for one in filter(None, value if isinstance(value, tuple | list) else [value]):
             words += [option] if one is True else [option, str(one)]
-    return shlex.join(words)
-
-
-@click.command()
-@click.argument("image", type=PATH)
-@click.argument("question")
-@asking.choices
-@click.option("--top", type=click.IntRange(1), default=5, help="Answers to show.  [default: 5]")
-@click.option("--plot", type=PATH, metavar="FILE", help="Draw where the model looked.")
-@asking.model
-@options.as_json
-def ask(
-    image: Path,
-    question: str,
-    choices: str | None,
-    top: int,
-    plot: Path | None,
-    run: Path,
-    min_confidence: float,
-    as_json: bool,
-    **loading: Any,
-) -> None:
-    """Answer a question about any picture, from the run's folder or a pack alone.
-
-    \b
-    Example:
-      pipeline ask photo.jpg "What color is the bus?" --plot why.png
-      pipeline ask scan.png "Which organ is this?" --choices "lung,liver" --min-confidence 0.8
-    """
-    from pipeline.system.console import say
-
-    question, listed = asking.checked_question(question), asking.checked_choices(choices)
-    from pipeline.runs.predictor import load_run
-
-    (explained,) = load_run(run, **loading).explain(image, question, top, listed)
-    if plot is not None:
-        explained.plot(image, plot)
-    result = asking.reply(explained, min_confidence)
-    if explained.unknown_words:
-        say(f"The model does not know these words: {', '.join(explained.unknown_words)}.")
-    if explained.unscored:
-        say(f"Never training answers, so not considered: {', '.join(explained.unscored)}.")
-    lines = [f"{answer.probability:6.1%}  {answer.answer}" for answer in explained.answers]
-    if result["prediction"] is None:
-        lines.insert(0, f"Not sure: no answer reaches {100 * min_confidence:g}%.")
-    show(result, as_json, "\n".join(lines))
+    return quoted(*words)
 
 
 @click.command()

@@ -14,6 +14,10 @@ class OtherStoreError(PipelineError):
     """A store cannot take these pictures with these settings, and another one could."""
 
 
+class StoreNeededError(PipelineError):
+    """A run's store is gone or out of date. The pictures themselves would do for scoring."""
+
+
 class MissingPicturesError(PipelineError):
     """Questions ask about pictures that are not there. The mend depends on the command."""
 

@@ -13,9 +13,15 @@ from train.commands import assignments, folds, seed
 
 @click.command()
 @click.option(
-    "--images", type=options.PATH, metavar="DIR", required=True, help="Read at any depth."
+    "--images",
+    type=options.PATH,
+    metavar="DIR",
+    required=True,
+    multiple=True,
+    help="Read at any depth. Repeat it for several folders.",
 )
 @options.questions
+@options.answer_keys
 @options.run()
 @click.option(
     "--best", is_flag=True, help="Add BLIP: more accurate on photos, and four times slower."
@@ -29,6 +35,11 @@ from train.commands import assignments, folds, seed
     "--precision",
     type=click.Choice(["auto", "fp32", "bf16", "fp16", "int8"]),
     help="The encoders' arithmetic.  [default: auto]",
+)
+@click.option(
+    "--range",
+    metavar="LOW,HIGH",
+    help="Black and white in 16-bit and float pictures.  [default: from their values]",
 )
 @assignments
 @options.device

@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +11,28 @@ import numpy as np
 
 from pipeline.encoders.pretrained.families import BLIP, SIGLIP
 from pipeline.errors import PipelineError
-from pipeline.fitting import stores
-from pipeline.fitting.candidates import KINDS, Fitting
-from pipeline.pictures.listing import find_images
-from pipeline.questions.dataset import UNSPLIT
+from pipeline.extraction.request import checked
+from pipeline.fitting.candidates import Fitting
+from pipeline.fitting.checks import check_request, count_questions, earlier_candidates, has_blip
+from pipeline.fitting.estimate import announce
+from pipeline.fitting.stores import Encoding
+from pipeline.questions.memory import saved_rows
 from pipeline.report.api import write_report
 from pipeline.runs.evaluation import Evaluation, evaluate_on, stores_for
-from pipeline.runs.folder import CANDIDATES, Run, is_run
+from pipeline.runs.folder import CANDIDATES, Run
+from pipeline.runs.pictures import Folders
 from pipeline.runs.predictor import TrainedRun
+from pipeline.runs.scores import addresses
 from pipeline.runs.splits import FOLD, Located
 from pipeline.scoring.accuracy import summarize
 from pipeline.scoring.intervals import paired_difference
-from pipeline.settings import Asked, AttentionSettings, gather
+from pipeline.settings import gather
+from pipeline.store.reader import FeatureStore
 from pipeline.system.console import say, silenced
 from pipeline.system.devices import borrowed, claim_device
 from pipeline.system.files import locked
 from pipeline.system.places import DEFAULT_RUN
 from pipeline.training.baseline import QUESTION_ONLY
-from pipeline.training.defaults import Facts, resolve
 from pipeline.training.distributed import Ranks
 from pipeline.training.folds import Scores, fold_path, pooled, pooled_units
 from pipeline.training.train import DataOptions
@@ -36,10 +41,11 @@ PathLike = str | os.PathLike[str]
 
 
 def fit(
-    images: PathLike,
+    images: PathLike | Sequence[PathLike] | None = None,
     *,
     data: Any = None,
     columns: str | Mapping[str, str] | None = None,
+    answer_keys: str | None = None,
     run: PathLike = DEFAULT_RUN,
     best: bool = False,
     seed: int | None = None,
@@ -48,6 +54,7 @@ def fit(
     weights: PathLike | None = None,
     blip_weights: PathLike | None = None,
     precision: str | None = None,
+    range: str | tuple[float, float] | None = None,
     settings: Mapping[str, Any] | Iterable[str] | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
@@ -55,46 +62,51 @@ def fit(
 
     Returns what `--json` prints.
     """
-    began, path, folder = time.monotonic(), Path(run), Path(images).expanduser()
-    asked = gather(None, None, settings, seed=seed)
-    earlier, listing = _check(path, asked), find_images(folder)
-    found = DataOptions(data, columns).find(earlier, [listing.folder])
-    learnt = [found.read(name) for name in ("train", "val", UNSPLIT) if found.has(name)]
-    if not (found.has("train") or found.has(UNSPLIT)):
-        found.read(asked.recipe.splits[0])  # says what there is instead
-    if learnt and not learnt[0].answered:
-        raise PipelineError(f"{found.anchor} has no answers. Name them with --columns answer=NAME.")
-    names = stores.asked_about(found, listing, skip_missing)
-    sources = {SIGLIP: weights} | ({BLIP: blip_weights} if best or blip_weights else {})
-    wanted = [
-        stores.store_for(family, None if source is None else os.fspath(source), folder, path)
-        for family, source in sources.items()
-    ]
-    with borrowed(), locked(path):
-        ranks, questions = Ranks(claim_device(device)), sum(map(len, learnt))
-        work = questions * (1 + (folds or 0))
-        stores.announce(
-            wanted, len(names), questions, work, asked.model.sentence_encoder, ranks.device
-        )
-        opened = {w.family: stores.fill(w, folder, names, precision, ranks.device) for w in wanted}
-        fitting = Fitting(path, asked, found, opened, skip_missing, ranks)
-        result = _fit(fitting)
-        if folds is not None:
-            result |= _cross_validate(fitting, folds) | {"val": result["overall"]}
+    began, path, asked = time.monotonic(), Path(run), gather(None, None, settings, seed=seed)
+    span = checked({"range": range, "precision": precision}).get("range")
+    check_request(path, asked)
+    earlier, sources = earlier_candidates(path, asked), {SIGLIP: weights}
+    if best or blip_weights or has_blip(path, earlier):
+        sources[BLIP] = blip_weights
+        if not (best or blip_weights):
+            say(f"{path} was fitted with --best, and keeps it. Without BLIP, choose another --run.")
+    remembered = next(iter(earlier.values()), None)
+    skip_missing |= bool(remembered and remembered.manifest.division.skip_missing)
+    with saved_rows(data, columns, path, not images) as rows, borrowed():
+        if not (folders := addresses(images or rows.pictures)):
+            raise PipelineError("Give images= the pictures' folder: data= holds no pictures.")
+        pictures = Folders(folders)
+        options = DataOptions(rows.data, columns, skip_missing, answer_keys)
+        found = options.find(remembered, pictures.folders())
+        wanted = [
+            Encoding(
+                family,
+                os.fspath(source) if source else None,
+                precision,
+                span,
+                path,
+                earlier.get(family),
+                pictures,
+            )
+            for family, source in sources.items()
+        ]
+        pictures.keep_asked(found, found.splits)
+        pictures.identify(wanted[0].known(), wanted[0].pixel_rules)
+        count = partial(count_questions, path, asked, found, pictures, skip_missing, folds)
+        questions, ranks = count(), Ranks(claim_device(device))
+        with locked(path):
+            work, sentences = questions * (1 + (folds or 0)), asked.model.sentence_encoder
+            announce(wanted, len(pictures.files), questions, work, sentences, ranks.device)
+            opened, readable = dict[str, FeatureStore](), len(pictures.images)
+            for encoding in wanted:
+                opened[encoding.family] = encoding.fill(ranks.device)
+                if len(pictures.images) < readable:  # some damage shows only in decoding
+                    count()
+            fitting = Fitting(path, asked, found, opened, skip_missing, ranks)
+            result = _fit(fitting)
+            if folds is not None:
+                result |= _cross_validate(fitting, folds) | {"val": result["overall"]}
     return result | {"splits": found.splits, "seconds": time.monotonic() - began}
-
-
-def _check(path: Path, asked: Asked) -> Run | None:
-    """Refuse what can be refused before the long work. Return a run that knows the data."""
-    fixed = {"model", "image", *KINDS["summary"], *AttentionSettings.__struct_fields__}
-    if own := sorted(asked.given.keys() & fixed):
-        raise PipelineError(f"`fit` chooses {own[0]} itself. To set it, use `pipeline train`.")
-    resolve(asked | Asked({"model": "light"}), Facts(1, knows_text=True))
-    if is_run(path) and not (path / CANDIDATES).is_dir():
-        raise PipelineError(f"{path} is a run of `pipeline train`. Choose another --run.")
-    if not is_run(first := path / CANDIDATES / QUESTION_ONLY):
-        return None
-    return Run(first)
 
 
 def _fit(fitting: Fitting) -> dict[str, Any]:

@@ -17,8 +17,8 @@ from typing import NamedTuple
 import torch
 
 from pipeline.questions.discovery import find_data
+from pipeline.runs.stores import FittedStore, fitted_pictures
 from pipeline.settings import Asked
-from pipeline.store.reader import FeatureStore
 from pipeline.system.devices import claim_device
 from pipeline.training.distributed import Ranks
 from pipeline.training.start import Job
@@ -33,13 +33,20 @@ class Order(NamedTuple):
     store: str
     data: list[tuple[str, Path]]
     columns: dict[str, str]
+    answer_keys: str | None
     skip_missing: bool
     fold: tuple[int, int]
 
     @classmethod
     def of(cls, job: Job) -> "Order":
         data, by, store = job.splits.data, job.splits.division, job.splits.store.path
-        given = (list(data.given), data.columns, by.skip_missing, (by.fold, by.folds))
+        given = (
+            list(data.given),
+            data.columns,
+            data.answer_keys,
+            by.skip_missing,
+            (by.fold, by.folds),
+        )
         return cls(job.path, job.asked, store, *given)
 
 
@@ -64,9 +71,9 @@ def work() -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
     ranks = Ranks(claim_device("cpu"))
-    for path, asked, address, given, columns, *division in orders:
-        store = FeatureStore.open(address)
-        data = find_data(given, store.folders(), columns)
+    for path, asked, address, given, columns, keys, *division in orders:
+        store = FittedStore(address, index=fitted_pictures(path.parents[1]))
+        data = find_data(given, store.folders(), columns, remembered=keys)
         train_job(job_on(path, asked, data, store, *division), ranks)
 
 

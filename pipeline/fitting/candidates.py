@@ -1,25 +1,33 @@
 """Training `fit`'s candidates, and making one run of the best of them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
-from pipeline.errors import PipelineError
 from pipeline.fitting.aside import aside
 from pipeline.fitting.blending import blend
 from pipeline.questions.dataset import DataSet
 from pipeline.runs import calibration
 from pipeline.runs.answering import ABSENT, predict
 from pipeline.runs.evaluation import voices_on
-from pipeline.runs.folder import CANDIDATES, Run, is_run, write_manifest
+from pipeline.runs.folder import (
+    CANDIDATES,
+    Run,
+    is_run,
+    read_manifest,
+    weights_stamp,
+    write_manifest,
+)
 from pipeline.runs.manifest import Average
 from pipeline.runs.predictor import TrainedRun
 from pipeline.runs.splits import Located, Splits
+from pipeline.runs.stores import keep_pictures
 from pipeline.settings import Asked
 from pipeline.store.reader import FeatureStore
 from pipeline.system.console import say, silenced
@@ -27,7 +35,7 @@ from pipeline.training.baseline import QUESTION_ONLY, blind
 from pipeline.training.defaults import threads_for
 from pipeline.training.distributed import Ranks
 from pipeline.training.messages import describe_splits
-from pipeline.training.start import Job
+from pipeline.training.start import Job, check_data
 from pipeline.training.train import check_job, job_on, opened, train_job
 
 KINDS = {"glimpses": {"glimpses": True}, "summary": {"glimpses": False}}  # the slower one first
@@ -35,6 +43,11 @@ SEEDS = 100  # of candidates, for each seed of `fit`
 # Each kind is trained twice on fewer questions than FEW. On fewer than TINY, another process
 # would take longer to start than to train.
 FEW, TINY = 30_000, 1_000
+
+
+def seed_of(seed: int, number: int) -> int:
+    """That of a kind's candidate with this number."""
+    return (seed * SEEDS + number) % 2**63
 
 
 class Candidate(NamedTuple):
@@ -62,11 +75,7 @@ class Fitting:
 
     @property
     def held(self) -> Located:
-        if self.splits.validation is None:
-            raise PipelineError(
-                "`fit` chooses by questions that it did not train on, and there are none. It needs "
-                "questions on two pictures or more, and val must not be among the `splits`."
-            )
+        assert self.splits.validation is not None  # `fit` has checked
         return self.splits.validation
 
     def on_fold(self, path: Path, fold: tuple[int, int]) -> "Fitting":
@@ -76,8 +85,14 @@ class Fitting:
         """Write the run. Return each candidate's score and share."""
         first, light = next(iter(self.stores)), Asked({"model": "light"})
         baseline = self._job(QUESTION_ONLY, first, blind(self.asked | light), 0)
+        for name in (QUESTION_ONLY, *(f"{first}-{kind}-1" for kind in KINDS)):
+            if is_run(self.path / CANDIDATES / name):
+                check_data(Run(self.path / CANDIDATES / name), baseline.splits)
         check_job(baseline, self.ranks.device)
         describe_splits(baseline.splits)
+        # Only now, so that a command that is refused leaves the run as it was.
+        keep_pictures(self.path, self.stores[first].index)
+        self._stamp_earlier_release()
         alone, candidates = self._train(baseline), list[Candidate]()
         for family in self.stores:
             jobs = [
@@ -97,6 +112,15 @@ class Fitting:
             for share, c in zip(shares, candidates, strict=True)
         ]
 
+    def _stamp_earlier_release(self) -> None:
+        """Before its members train on, so that its blend is then known to be out of date."""
+        old = read_manifest(self.path) if is_run(self.path) else None
+        if isinstance(old, Average) and not old.stamps:
+            write_manifest(self.path, structs.replace(old, stamps=self._stamps(old.members)))
+
+    def _stamps(self, names: Iterable[str]) -> dict[str, str]:
+        return {name: weights_stamp(self.path / name) for name in names}
+
     def _keep(self, candidates: list[Candidate], alone: Candidate) -> list[float]:
         assert self._credit is not None
         everyone = [*candidates, alone]
@@ -112,12 +136,13 @@ class Fitting:
             members={f"{CANDIDATES}/{c.name}": round(w / c.temperature, 4) for w, c in kept if w},
             temperature=calibration.temperature_for(total, self._credit, binary),
             question_only=f"{CANDIDATES}/{QUESTION_ONLY}",
+            stamps=self._stamps(f"{CANDIDATES}/{candidate.name}" for candidate in everyone),
         )
         write_manifest(self.path, average)
         return [round(share, 3) for share in shares]
 
     def _job(self, name: str, family: str, asked: Asked, number: int) -> Job:
-        asked |= Asked({"seed": (self.asked.recipe.seed * SEEDS + number) % 2**63})
+        asked |= Asked({"seed": seed_of(self.asked.recipe.seed, number)})
         path, store = self.path / CANDIDATES / name, self.stores[family]
         job = job_on(path, asked, self.data, store, self.skip_missing, self.fold)
         return job._replace(splits=self._splits.setdefault(family, job.splits))

@@ -1,150 +1,162 @@
-"""The stores that `fit` trains on: where they go, what they will cost, and filling them."""
+"""The stores that spare `fit` its computing: which one serves, and filling it.
 
-import time
-from collections.abc import Collection, Mapping
+A store lies beside the run, so that other runs share it. It never decides which pictures a run has.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
-from pipeline.encoders.pretrained.families import BLIP, COSTS, DEFAULT_SOURCES
-from pipeline.errors import PipelineError, examples
+from pipeline.encoders.pretrained.families import BLIP, DEFAULT_SOURCES
+from pipeline.encoders.spec import Extraction, mismatch, range_text
+from pipeline.errors import OtherStoreError, PipelineError, differences
 from pipeline.extraction.api import extract
-from pipeline.pictures.listing import Listing
-from pipeline.questions.dataset import UNSPLIT, DataSet
-from pipeline.questions.matching import CONTENT, ImageMatcher
-from pipeline.questions.table import distinct
+from pipeline.extraction.calibration import range_of
+from pipeline.extraction.plan import made_with
+from pipeline.pictures.listing import Failure
+from pipeline.pictures.spec import PIXEL_RULES, Range
+from pipeline.runs.folder import Run
 from pipeline.runs.manifest import checksum
-from pipeline.settings import MINILM
-from pipeline.store.reader import FeatureStore
-from pipeline.system.console import human_bytes, say, silenced
-from pipeline.system.devices import has_bf16
+from pipeline.runs.pictures import Folders
+from pipeline.runs.stores import FittedStore
+from pipeline.store.catalogue import read_index
+from pipeline.store.folder import open_folder
+from pipeline.store.origins import Entry
+from pipeline.store.scan import identify
+from pipeline.system.console import say
 from pipeline.system.files import printable
-from pipeline.system.hub import is_cached
-from pipeline.text.sentences import DEFAULT_DOWNLOAD
-
-LEARNT_FROM = ("train", "val", UNSPLIT)
-# Operations in GFLOP, and the share of a matrix product's rate that the whole command reaches.
-BLIP_PICTURE, BLIP_QUESTION, TRAINED_QUESTION, EFFICIENCY = 16.0, 4.0, 4.0, 0.8
 
 
-class PlannedStore(NamedTuple):
-    family: str
+@dataclass
+class Encoding:
+    """One encoder's part in a run. What is None, `earlier` supplies, or else the default."""
+
+    family: str  # whose place it takes
     weights: str | None
-    path: Path
+    precision: str | None
+    range: Range | None
+    run: Path
+    earlier: Run | None  # a candidate that was trained on it
+    pictures: Folders
+    _like: Path | None = None  # a candidate that holds the encoder, which then needs no download
 
+    def __post_init__(self) -> None:
+        self.precision = None if self.precision == "auto" else self.precision
+        if (has := self._trained_on) is None:
+            return
+        asked = {"precision": self.precision, "range": self.range and range_text(self.range)}
+        kept = {"precision": has.precision, "range": has.range and range_text(has.range)}
+        asked = {key: value for key, value in asked.items() if value and kept[key]}
+        if "int8" not in (self.precision, has.precision):  # each device has its own rounding
+            asked.pop("precision", None)
+        if changed := differences(kept, kept | asked):
+            raise self._other_encoder(changed)
+        assert self.earlier is not None
+        if self.weights is None and self.earlier.manifest.model.image:
+            self._like = self.earlier.path
+        if self.weights is None and has.weights_source != DEFAULT_SOURCES[self.family]:
+            self.weights = has.weights_source
+        self.precision = self.precision or has.precision
+        self.range = self.range or (has.range if has.window == "range" else None)
 
-def store_for(family: str, weights: str | None, images: Path, run: Path) -> PlannedStore:
-    """Beside the run, so that other seeds and --best share it. Other pictures get their own."""
-    name = family if weights is None else f"{family}-{checksum(printable(weights))[:8]}"
-    path, folder = run.parent / f"{name}.zarr", images.resolve()
-    with suppress(PipelineError), silenced():
-        origins = [origin.resolve() for origin in FeatureStore(path).folders() if origin.exists()]
-        if origins and folder not in origins and folder.parent not in origins:
-            path = path.with_stem(f"{name}-{checksum(printable(folder))[:8]}")
-    return PlannedStore(family, weights, path)
+    @property
+    def _trained_on(self) -> Extraction | None:
+        identity = self.earlier and self.earlier.manifest.identity
+        return identity if isinstance(identity, Extraction) else None
 
+    @property
+    def pixel_rules(self) -> int:
+        return self._trained_on.pixel_rules if self._trained_on else PIXEL_RULES
 
-def asked_about(data: DataSet, listing: Listing, skip_missing: bool) -> Collection[str]:
-    """The pictures to extract: all, unless most of them have no question.
+    def _other_encoder(self, changed: str) -> PipelineError:
+        return PipelineError(
+            f"The run {self.run} was fitted with another encoder:{changed}\n"
+            "Leave out the options that differ, or choose another --run."
+        )
 
-    Pictures that training would miss are refused here, before the long work.
-    """
-    origin = printable(listing.folder.resolve())
-    matcher, named = ImageMatcher({name: (name, origin) for name in listing.files}), set[str]()
-    for split in sorted(data.splits, key=lambda name: name not in LEARNT_FROM):
-        try:
-            references = distinct(data.read(split).table["image"])[0]
-        except PipelineError:
-            if split in LEARNT_FROM:
-                raise
-            return listing.files
-        try:
-            found = {reference: matcher.match(reference, split) for reference in references}
-        except PipelineError:  # only their contents can tell whether such names are ambiguous
-            return listing.files
-        if any(reference.startswith(CONTENT) for reference in references):
-            return listing.files
-        missing = [reference for reference, name in found.items() if name is None]
-        if missing and split in LEARNT_FROM and (not skip_missing or len(missing) == len(found)):
-            raise PipelineError(
-                f"'{split}' asks about {len(missing):,} images that are missing from "
-                f"{listing.folder}: {examples(missing)}. Check --images, or leave their questions "
-                "out with --skip-missing."
-            )
-        named.update(filter(None, found.values()))
-    return named if 2 * len(named) < len(listing.files) else listing.files
+    def _other_weights(self) -> PipelineError:
+        source = self.weights or DEFAULT_SOURCES[self.family]
+        return PipelineError(
+            f"The run {self.run} was fitted with other weights than {source} has now. Give the "
+            "checkpoint that it began with, or choose another --run."
+        )
 
+    def _names(self) -> Iterator[str]:
+        if self.earlier is not None:
+            yield self.earlier.store
+        name = self.family
+        name += "" if self.weights is None else f"-{checksum(printable(self.weights))[:8]}"
+        name += "-int8" * (self.precision == "int8")
+        yield str(self.run.parent / f"{name}.zarr")
+        yield from (str(self.run.parent / f"{name}-{n}.zarr") for n in itertools.count(2))
 
-def announce(
-    wanted: Collection[PlannedStore],
-    pictures: int,
-    questions: int,
-    trained: int,
-    sentences: str,
-    device: torch.device,
-) -> None:
-    """`trained` counts each question once more for each fold."""
-    downloads, work = {}, TRAINED_QUESTION * min(trained, 20_000 + trained // 4) * len(wanted)
-    for family, weights, path in wanted:
-        done = 0
-        with suppress(PipelineError), silenced():
-            done = len(FeatureStore(path))
-        if not done:
-            downloads[weights or DEFAULT_SOURCES[family]] = (
-                None if weights else COSTS[family].download
-            )
-        work += max(0, pictures - done) * COSTS[family].gflop
-        if family == BLIP and done < pictures:
-            work += pictures * BLIP_PICTURE + questions * BLIP_QUESTION
-    downloads[sentences] = DEFAULT_DOWNLOAD if sentences == MINILM else None
-    minutes = work / (EFFICIENCY * _gflops(device)) / 60
-    duration = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{max(2, round(minutes))} minutes"
-    say(
-        f"Fitting {questions:,} questions and {pictures:,} pictures on {device}. "
-        f"{_downloads(downloads)} It should take {'about' if minutes >= 2 else 'under'} {duration}"
-        ", downloads aside. If it is stopped, the same command continues."
-    )
+    def paths(self) -> Iterator[str]:
+        """The stores that may serve, best first. Sooner or later one is still to be made."""
+        return filter(self._serves, self._names())
 
+    def _serves(self, path: str) -> bool:
+        """Whether it holds the features that a new store would."""
+        made = made_with(open_folder(path))
+        if made is None:
+            return True
+        if self._trained_on is not None:
+            return not mismatch(self._trained_on, made)
+        if made.precision != self.precision and (self.precision or made.precision == "int8"):
+            return False
+        if self.range or made.window == "range":
+            return made.range == self.range
+        if made.pixel_rules < PIXEL_RULES:
+            seen = identify(self.pictures.files, {})[0].values()
+            if any(one.traits.needs_rules_3 for one in seen):
+                return False
+        return made.range is None or self._own_range in (None, made.range)
 
-def _downloads(sizes: Mapping[str, int | None]) -> str:
-    named = [
-        name if size is None else f"{name} ({human_bytes(size)})"
-        for name, size in sizes.items()
-        if not Path(name).expanduser().exists() and not is_cached(name)
-    ]
-    return f"To download, once: {', '.join(named)}." if named else "There is nothing to download."
+    @cached_property
+    def _own_range(self) -> Range | None:
+        return range_of(self.pictures.files)
 
+    def known(self) -> Mapping[str, Entry]:
+        """What a store says of the files that it has read, which spares reading them again."""
+        made = made_with(store := open_folder(next(self._names())))
+        is_current = made and (self.earlier or made.pixel_rules == PIXEL_RULES)
+        return (read_index(store) if is_current else None) or {}
 
-def _gflops(device: torch.device) -> float:
-    x, best = torch.ones(768, 768, device=device), 0.0
-    x = x.bfloat16() if has_bf16(device) else x
-    end = time.perf_counter() + 0.2
-    while not best or time.perf_counter() < end:
-        began = time.perf_counter()
-        float((x @ x)[0, 0])
-        best = max(best, 2 * 768**3 / 1e9 / (time.perf_counter() - began))
-    return best
+    def stored(self) -> int:
+        """How many of the pictures have features already."""
+        with suppress(PipelineError):
+            return len(FittedStore(next(self.paths()), index=self.pictures.index))
+        return 0
 
+    def fill(self, device: torch.device) -> FittedStore:
+        """A picture that cannot be read stops the training only if a question asks about it."""
+        for path in self.paths():
+            existed = made_with(open_folder(path)) is not None
+            try:
+                self._extract(path, device)
+            except OtherStoreError:
+                if not existed:
+                    raise
+                if self.earlier is not None:  # the store has the run's weights, and these differ
+                    raise self._other_weights() from None
+                continue
+            say(f"The features are in {path}.")
+            store, has = FittedStore(path, index=self.pictures.index), self._trained_on
+            if has is not None and mismatch(has, store.identity):
+                raise self._other_weights()
+            return store
+        raise AssertionError("`paths` has no end")
 
-def fill(
-    wanted: PlannedStore,
-    images: Path,
-    names: Collection[str],
-    precision: str | None,
-    device: torch.device,
-) -> FeatureStore:
-    """A picture that cannot be read stops the training only if a question asks about it."""
-    family, weights, path = wanted
-    backbone = family if weights is None or family == BLIP else None  # else any family will do
-    extract(
-        images,
-        path,
-        backbone,
-        weights,
-        precision=precision,
-        device=str(device),
-        only=lambda _: names,
-    )
-    return FeatureStore(path)
+    def _extract(self, path: str, device: torch.device) -> None:
+        backbone = self.family if self.weights is None or self.family == BLIP else None
+        options: dict[str, Any] = {"backbone": backbone, "weights": self.weights}
+        options |= {"precision": self.precision, "range": self.range}
+        if self._like is not None:
+            options = {"like": self._like}
+        done = extract(self.pictures.listing(), path, device=str(device), **options)
+        self.pictures.reject([Failure(**one) for one in done["failed"]])

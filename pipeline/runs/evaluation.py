@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline.encoders.pretrained.families import BLIP
-from pipeline.encoders.spec import mismatch
-from pipeline.errors import PipelineError, examples
+from pipeline.encoders.spec import Extraction, mismatch
+from pipeline.errors import MissingPicturesError, PipelineError, examples
 from pipeline.questions.dataset import DataSet
 from pipeline.questions.table import Split, distinct
 from pipeline.runs import provenance
@@ -21,6 +21,7 @@ from pipeline.runs.examples import cache_folders
 from pipeline.runs.folder import TRAINED_ON, Run
 from pipeline.runs.manifest import Manifest
 from pipeline.runs.own_data import chosen_split
+from pipeline.runs.pictures import Pictures
 from pipeline.runs.predictor import TrainedRun
 from pipeline.runs.sources import Images
 from pipeline.runs.splits import Located
@@ -28,6 +29,7 @@ from pipeline.runs.weights import check_store
 from pipeline.scoring.accuracy import is_official, question_scores, summarize
 from pipeline.store.reader import FeatureStore
 from pipeline.system.console import say
+from pipeline.system.shell import quoted
 
 # Pictures of VQA's train and val, and of Visual Genome, under the names that they come with.
 SEEN_BY_BLIP = (
@@ -36,17 +38,16 @@ SEEN_BY_BLIP = (
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    run: Run
+class Answered:
+    """A model's answers to a split."""
+
     model: TrainedRun
     data: DataSet
     is_own: bool  # whether the data is the run's own
     located: Located
-    stores: list[FeatureStore]  # each member's
-    voices: list[Voice]
     answers: list[str]
     confidence: NDArray
-    overlap: provenance.Overlap
+    overlap: provenance.Overlap | None  # a pack keeps no trace of what it was trained on
     warnings: list[str]
 
     @property
@@ -55,7 +56,7 @@ class Evaluation:
 
     @property
     def rule(self) -> str | None:
-        return rule_for(self.run.manifest, self.split)
+        return rule_for(self.model.members[0][0].manifest, self.split)
 
     @cached_property
     def scores(self) -> NDArray:
@@ -73,6 +74,15 @@ class Evaluation:
         return np.where(alone, len(groups) + self.located.images.of_question, group_of)
 
 
+@dataclass(frozen=True)
+class Evaluation(Answered):
+    """From a run's stored features, which can be asked again."""
+
+    run: Run
+    stores: list[FeatureStore]  # each member's
+    voices: list[Voice]
+
+
 def rule_for(manifest: Manifest, split: Split) -> str | None:
     """A preset's rule is for the official files. None is whatever suits the split."""
     rule = manifest.recipe.rule
@@ -82,17 +92,19 @@ def rule_for(manifest: Manifest, split: Split) -> str | None:
 def open_stores(run: Run, features: str | Sequence[str] | None) -> list[FeatureStore]:
     """Each member's. Without `features`, they are the run's own."""
     named = [features] if isinstance(features, str) else list(features or ())
-    addresses = named or [member.store for member, _ in run.members]
-    return stores_for(run, [FeatureStore.open(address) for address in dict.fromkeys(addresses)])
+    if named:
+        return stores_for(run, [FeatureStore.open(address) for address in dict.fromkeys(named)])
+    by_store = {member.store: member for member, _ in run.members}
+    return stores_for(run, [member.open_store() for member in by_store.values()])
 
 
-def stores_for(run: Run, opened: Sequence[FeatureStore]) -> list[FeatureStore]:
+def stores_for(run: Run | TrainedRun, opened: Sequence[FeatureStore]) -> list[FeatureStore]:
     """For each member, the first that fits it."""
     stores = []
     for member, _ in run.members:
         fitting = [s for s in opened if not mismatch(member.manifest.identity, s.identity)]
         if not fitting:
-            check_store(member, opened[-1])
+            check_store(member, opened[-1])  # type: ignore[arg-type]
         stores.append(fitting[0])
     return stores
 
@@ -121,11 +133,32 @@ def evaluate_run(
     columns: str | Mapping[str, str] | None = None,
     skip_missing: bool = False,
     trust_code: bool = False,
+    answer_keys: str | None = None,
 ) -> Evaluation:
     """Without a `split`: the file that `data` names, whole; or else val."""
     model, stores = TrainedRun.of(run, device, trust_code), open_stores(run, features)
-    found, located, is_own = chosen_split(run, stores[0], split, data, columns, skip_missing)
+    try:
+        found, located, is_own = chosen_split(
+            run, stores[0], split, data, columns, skip_missing, answer_keys
+        )
+    except MissingPicturesError as error:
+        error.mend = _extracting(run) or error.mend
+        raise
     return evaluate_on(run, model, found, located, stores, is_own)
+
+
+def _extracting(run: Run) -> str | None:
+    """A plain `extract` would use another encoder than the run's."""
+    if not isinstance(run.manifest.identity, Extraction):
+        return "Import their features into the store"
+    by_store = {
+        member.store: member.path for member, _ in run.members if member.manifest.model.image
+    }
+    paths = {f"new-{n}.zarr": path for n, path in enumerate(by_store.values(), 1)}
+    commands = [quoted("--like", path, "--features", store) for store, path in paths.items()]
+    steps = " and ".join(f"`pipeline extract --images DIR {command}`" for command in commands)
+    options = " ".join(f"--features {store}" for store in paths)
+    return steps and f"Run {steps} on the folder with all the pictures, and add {options}"
 
 
 def evaluate_on(
@@ -136,37 +169,39 @@ def evaluate_on(
     stores: list[FeatureStore],
     is_own: bool = True,
 ) -> Evaluation:
-    overlap = provenance.overlap(run.tensors(TRAINED_ON)[0], located.table, located.images)
-    warnings = _warnings(run, located, stores[0], overlap)
-    for warning in warnings:
-        say(f"WARNING: {warning}")
+    overlap, warnings = cautions(run, model, located, stores[0])
     voices = voices_on(model, located, stores)
     found = predict(voices, model.device, model.temperature)
     answers = answer_texts(voices[0].examples, found.best)
-    parts = (located, stores, voices, answers, found.confidence, overlap, warnings)
-    return Evaluation(run, model, data, is_own, *parts)
+    parts = (located, answers, found.confidence, overlap, warnings)
+    return Evaluation(model, data, is_own, *parts, run, stores, voices)
 
 
-def _warnings(
-    run: Run, located: Located, store: FeatureStore, overlap: provenance.Overlap
-) -> list[str]:
-    sizes, warnings = (len(located.split), len(located.images.keys)), []
-    if note := provenance.overlap_note(overlap, *sizes, located.split.name):
-        warnings.append(f"{run.path} was {note}")
-    if not run.is_finished():
+def cautions(
+    run: Run | None, model: TrainedRun, located: Located, pictures: Pictures
+) -> tuple[provenance.Overlap | None, list[str]]:
+    """What was trained on, and the warnings, which are said too. A pack has no `run`."""
+    sizes, overlap, warnings = (len(located.split), len(located.images.keys)), None, []
+    if run is not None:
+        overlap = provenance.overlap(run.tensors(TRAINED_ON)[0], located.table, located.images)
+        if note := provenance.overlap_note(overlap, *sizes, located.split.name):
+            warnings.append(f"{run.path} was {note}")
+    if run is not None and not run.is_finished():
         warnings.append(
             f"{run.path} is unfinished: these are its best weights after {len(run.history())} "
             "epochs. Repeat its training command to finish it."
         )
-    if any(getattr(m.manifest.identity, "family", None) == BLIP for m, _ in run.members):
-        paths = (f"{store.index[name].origin}/{name}" for name in located.images.names)
+    if any(getattr(m.manifest.identity, "family", None) == BLIP for m, _ in model.members):
+        paths = (f"{pictures.index[name].origin}/{name}" for name in located.images.names)
         seen = sum(bool(re.search(SEEN_BY_BLIP, path)) for path in paths)
         if seen or (located.split.kind in ("vqa", "gqa") and located.split.answered):
             warnings.append(
                 "BLIP was trained on the pictures and questions of VQA v2's train and val and of "
                 "Visual Genome, and these look like theirs. A score on them proves nothing."
             )
-    return warnings
+    for warning in warnings:
+        say(f"WARNING: {warning}")
+    return overlap, warnings
 
 
 def _require(store: FeatureStore, images: Images) -> None:

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
+from safetensors import SafetensorError, safe_open
 
 from pipeline.errors import PipelineError, examples
 from pipeline.runs.manifest import Average, Manifest, checksum, decode, encode
 from pipeline.system.files import write_json
+from pipeline.system.signals import uninterrupted
 
 if TYPE_CHECKING:
     from pipeline.store.reader import FeatureStore
@@ -22,6 +24,7 @@ PIECES, PRIOR, TRAINED_ON = "pieces.safetensors", "prior.safetensors", "trained_
 CACHE, CANDIDATES = "cache.zarr", "candidates"
 
 REPEAT = "Repeat the command that trained the run to mend it."
+REFIT = "Repeat the run's `pipeline fit` command."
 RESTORE = "Restore it from a copy, or delete the run's folder and train again."
 
 
@@ -72,17 +75,14 @@ class Run:
 
     def __init__(self, path: Path) -> None:
         self.path = self.home = path
-        if not is_run(path):
-            raise PipelineError(_no_run(path))
-        try:
-            found = decode(json.loads((path / MANIFEST).read_bytes()), path)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise PipelineError(f"{path / MANIFEST} is damaged ({error}). {RESTORE}") from None
+        found = read_manifest(path)
         self.average: Average | None = None
         self.members: Sequence[tuple[Run, float]] = [(self, 1.0)]
         if isinstance(found, Average):
             self.average = found
-            self.members = [(Run(path / name), weight) for name, weight in found.members.items()]
+            self.members = [
+                (_member(path, found, name), found.members[name]) for name in found.members
+            ]
             self.home, found = self.members[0][0].home, self.members[0][0].manifest
         self.manifest: Manifest = found
 
@@ -98,9 +98,9 @@ class Run:
         return store if isinstance(store, str) else str(store.follow(self.home))
 
     def open_store(self) -> "FeatureStore":
-        from pipeline.store.reader import FeatureStore
+        from pipeline.runs.stores import own_store
 
-        return FeatureStore.open(self.store)
+        return own_store(self)
 
     def has(self, name: str) -> bool:
         return (self.home / name).exists()
@@ -148,6 +148,31 @@ class Run:
         )
 
 
+def read_manifest(path: Path) -> Manifest | Average:
+    if not is_run(path):
+        raise PipelineError(_no_run(path))
+    try:
+        return decode(json.loads((path / MANIFEST).read_bytes()), path)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise PipelineError(f"{path / MANIFEST} is damaged ({error}). {RESTORE}") from None
+
+
+def _member(path: Path, average: Average, name: str) -> Run:
+    """Its share and the temperature hold only for the weights that they were fitted to."""
+    if not is_run(path / name):
+        raise PipelineError(f"{path} has lost {path / name}. {REFIT}")
+    if (stamp := weights_stamp(path / name)) and stamp != average.stamps.get(name, stamp):
+        raise PipelineError(f"{path} is unfinished: {path / name} has trained on since. {REFIT}")
+    return Run(path / name)
+
+
+def weights_stamp(path: Path) -> str:
+    """The checksum that a run's best weights carry. Empty if they cannot be read."""
+    with suppress(OSError, SafetensorError), uninterrupted(), safe_open(path / BEST, "np") as file:
+        return (file.metadata() or {}).get("checksum", "")
+    return ""
+
+
 def is_run(path: Path) -> bool:
     return (path / MANIFEST).is_file()
 
@@ -159,7 +184,14 @@ def _no_run(path: Path) -> str:
         return f"{path / MANIFEST} is missing. {RESTORE}"
     if inside := sorted(file.parent for file in path.glob(f"*/{MANIFEST}")):
         return f"{path} is not a run, but holds some: {examples(inside)}. Name one with --run."
-    return f"There is no run at {path}. Make one with `pipeline train`, or name yours with --run."
+    if path.is_file():
+        return f"{path} is a file. This takes a run's folder, which a pack cannot stand in for."
+    if path.absolute().parent.name == CANDIDATES:
+        return f"There is no candidate at {path}. {REFIT}"
+    return (
+        f"There is no run at {path}. Make one with `pipeline fit` or `pipeline train`, or name "
+        "yours with --run."
+    )
 
 
 def write_manifest(path: Path, manifest: Manifest | Average) -> None:

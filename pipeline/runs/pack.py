@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
+from pipeline.questions.choices import EARLIER
 from pipeline.runs import manifest as manifests
 from pipeline.runs.folder import BACKBONE, BEST, PIECES, PRIOR, SENTENCES, TEXT, WORD_VECTORS, Run
 from pipeline.runs.manifest import Division, Manifest
@@ -146,6 +147,8 @@ def _anonymous(run: Run) -> Manifest:
         requested=[],
         vocabulary_hash=None,
         data_hash="",
+        training_hash="",
+        answer_keys=None if has.answer_keys == EARLIER else has.answer_keys,
         data=[],
         columns={k: v for k, v in has.columns.items() if k in ("image", "question", "choices")},
         division=Division(),

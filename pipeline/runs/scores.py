@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.errors import PipelineError
+from pipeline.errors import MissingPicturesError, PipelineError, StoreNeededError
 from pipeline.questions.dataset import DataSet, submission_note
 from pipeline.questions.discovery import find_data
 from pipeline.questions.table import Split, distinct
 from pipeline.runs.folder import Run, is_run
 from pipeline.runs.manifest import checksum
-from pipeline.runs.outputs import check_output, record_output
+from pipeline.runs.outputs import check_output, writing
 from pipeline.scoring.accuracy import question_scores, summarize
 from pipeline.scoring.intervals import accuracy_interval, units_of
 from pipeline.scoring.results import check_name, is_results, read_results, write_results
@@ -24,7 +24,7 @@ from pipeline.system.files import relative_path
 from pipeline.system.places import DEFAULT_RUN
 
 if TYPE_CHECKING:
-    from pipeline.runs.evaluation import Evaluation
+    from pipeline.runs.evaluation import Answered
 
 PathLike = str | os.PathLike[str]
 
@@ -35,6 +35,7 @@ def evaluate(
     split: str | None = None,
     data: Any = None,
     columns: str | Mapping[str, str] | None = None,
+    images: PathLike | Sequence[PathLike] | None = None,
     features: PathLike | Sequence[PathLike] | None = None,
     results: PathLike | None = None,
     output: PathLike | None = None,
@@ -44,43 +45,69 @@ def evaluate(
     trust_code: bool = False,
     device: str = "auto",
 ) -> dict[str, Any]:
-    """Score a run, or with `results` anyone's file, and return what `--json` prints."""
+    """Score a run or a pack, or with `results` anyone's file, and return what `--json` prints."""
     rule = None if rule is None else str(rule)
     if results is not None:
-        if output is not None or not Path(results).exists():
+        if output is not None or images or not Path(results).exists():
             raise PipelineError(
-                f"--results takes an existing file to score, without --output; got {results}. "
-                "To choose where a run's answers are written, use --output alone."
+                f"--results takes an existing file to score, without --output or --images; got "
+                f"{results}. To choose where a run's answers are written, use --output alone."
             )
         questions, answers = _of_file(Path(results), run, split, data, columns, skip_missing)
         return _result(questions, answers, Path(results), rule, per_question)
 
-    from pipeline.runs.evaluation import evaluate_run
     from pipeline.system.devices import borrowed, claim_device
 
-    opened = Run(Path(run or DEFAULT_RUN))
+    path = Path(run or DEFAULT_RUN)
     if output is not None:
         check_output(Path(output), None)
         check_name(Path(output))
     with borrowed():
-        options = (columns, skip_missing, trust_code)
-        done = evaluate_run(
-            opened, split, data, addresses(features), claim_device(device), *options
-        )
-    file = _write(done, Path(output) if output else None)
+        options = (claim_device(device), columns, skip_missing, trust_code)
+        done = _answer(path, addresses(images), addresses(features), split, data, *options)
+    file = _write(done, path, Path(output) if output else None)
     if note := submission_note(done.data, done.split):
         say(note)
     # Read back, so that what is scored and checked for completeness is the file itself.
     answers = read_results(file, done.split)
     result = _result(done.split, answers, file, rule or done.rule, per_question, done.units)
     return result | {
-        "trained_on": done.overlap.questions,
-        "trained_on_images": done.overlap.images,
+        "trained_on": done.overlap and done.overlap.questions,
+        "trained_on_images": done.overlap and done.overlap.images,
         "images": len(done.located.images.keys),
         "left_out": done.located.skipped,
-        "finished": opened.is_finished(),
+        "finished": None if path.is_file() else Run(path).is_finished(),
         "warnings": done.warnings,
     }
+
+
+def _answer(
+    path: Path, images: list[str], features: list[str], split: str | None, data: Any, *options: Any
+) -> "Answered":
+    from pipeline.runs.evaluation import evaluate_run
+    from pipeline.runs.unstored import evaluate_pictures
+
+    if images and features:
+        raise PipelineError("Give --images or --features, not both.")
+    if images:
+        return evaluate_pictures(path, images, split, data, *options)
+    if path.is_file():
+        raise PipelineError(
+            f"To score the pack {path}, name the folder of the pictures with --images"
+            + ", in place of --features" * bool(features)
+            + "."
+        )
+    run = Run(path)
+    has_encoder = hasattr(run.manifest.identity, "weights")
+    instead = " in place of --features" * bool(features)
+    try:
+        return evaluate_run(run, split, data, features, *options)
+    except MissingPicturesError as error:
+        if has_encoder:
+            error.mend = f"Name the folder of the pictures with --images DIR{instead}"
+        raise
+    except StoreNeededError as error:
+        raise PipelineError(f"{error} Or name the pictures' folder with --images DIR.") from None
 
 
 def addresses(given: PathLike | Sequence[PathLike] | None) -> list[str]:
@@ -115,19 +142,21 @@ def left_out_notes(result: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _write(done: "Evaluation", output: Path | None) -> Path:
-    """Other data than the run's own gets a file of its own."""
+def _write(done: "Answered", run: Path, output: Path | None) -> Path:
+    """Other data than the run's own gets a file of its own. A pack's lies in the current folder."""
     name, anchor = done.split.name, done.data.anchor
     if not done.is_own:
-        place = relative_path(anchor.resolve(), done.run.path.resolve())
+        place = relative_path(anchor.resolve(), run.resolve())
         name += f"-{anchor.name.partition('.')[0][:40]}-{checksum(ascii(place))[:6]}"
-    file = output or done.run.path / f"results-{name}.json"
-    subject = f"the answers to '{name}'"
+    usual = (
+        Path(f"{run.stem}-results-{name}.json") if run.is_file() else run / f"results-{name}.json"
+    )
+    file, subject = output or usual, f"the answers to '{name}'"
     # Earlier releases kept no list of what they wrote.
     if output or not (file.exists() and is_results(file)):
         check_output(file, subject)
-    write_results(file, done.split, done.answers)
-    record_output(file, subject)
+    with writing(file, subject) as partial:
+        write_results(file, done.split, done.answers, to=partial)
     return file
 
 
@@ -150,10 +179,9 @@ def _of_file(
             opened = Run(Path(DEFAULT_RUN))
         if opened and (skip or _makes_splits(opened, found)):
             from pipeline.runs.own_data import chosen_split
-            from pipeline.store.reader import FeatureStore
 
             with suppress(PipelineError):
-                store = FeatureStore.open(opened.store)
+                store = opened.open_store()
                 questions = chosen_split(opened, store, split, data, columns, skip)[1].split
                 return questions, read_results(results, questions)
         raise

@@ -1,0 +1,93 @@
+"""What `fit` refuses before any long work, and what an existing run of it remembers."""
+
+from pathlib import Path
+
+from pipeline.encoders.pretrained.families import BLIP, SIGLIP
+from pipeline.errors import MissingPicturesError, PipelineError, differences
+from pipeline.fitting.candidates import KINDS, SEEDS, seed_of
+from pipeline.questions.dataset import DataSet
+from pipeline.report.api import SUBJECT as REPORT
+from pipeline.report.page import is_earlier_report
+from pipeline.runs.folder import CANDIDATES, MANIFEST, Run, is_run, read_manifest
+from pipeline.runs.manifest import Average, Division
+from pipeline.runs.outputs import check_output
+from pipeline.runs.pictures import Folders
+from pipeline.runs.splits import Splits
+from pipeline.settings import Asked, AttentionSettings
+from pipeline.system.console import silenced
+from pipeline.training import start
+from pipeline.training.baseline import QUESTION_ONLY, blind
+from pipeline.training.defaults import Facts, resolve
+from pipeline.training.folds import fold_path
+
+
+def check_request(path: Path, asked: Asked) -> None:
+    fixed = {"model", "image", *KINDS["summary"], *AttentionSettings.__struct_fields__}
+    if own := sorted(asked.given.keys() & fixed):
+        raise PipelineError(f"`fit` chooses {own[0]} itself. To set it, use `pipeline train`.")
+    resolve(asked | Asked({"model": "light"}), Facts(1, knows_text=True))
+    if not is_earlier_report(page := path / "report.html"):
+        check_output(page, REPORT, "--run")
+
+
+def count_questions(
+    path: Path, asked: Asked, data: DataSet, pictures: Folders, skip: bool, folds: int | None
+) -> int:
+    """Those for training and for val. Whatever would stop the making of a split is raised here."""
+
+    def splits_in(run: Path, fold: int, count: int) -> Splits:
+        division = start.division_for(
+            run / CANDIDATES / QUESTION_ONLY, Division("content", fold, count, skip)
+        )
+        splits = Splits(data, pictures, asked.recipe.splits, division)
+        if splits.validation is None:
+            raise PipelineError(
+                "`fit` chooses by questions that it did not train on, and there are none. It needs "
+                "questions on two pictures or more, and val must not be among the `splits`."
+            )
+        return splits
+
+    try:
+        with silenced():
+            whole = splits_in(path, 0, 0)
+            count = sum(
+                len(part.split) for part in filter(None, (whole.training, whole.validation))
+            )
+            if folds is not None:
+                splits_in(fold_path(path, 1), 1, folds)
+    except MissingPicturesError as error:
+        error.mend = "Give --images once for each of their folders"
+        raise
+    return count
+
+
+def earlier_candidates(path: Path, asked: Asked) -> dict[str, Run]:
+    """One candidate for each encoder that the run has. Empty for a new run."""
+    if is_run(path) and not isinstance(read_manifest(path), Average):
+        raise PipelineError(f"{path} is a run of `pipeline train`. Choose another --run.")
+    names = sorted(file.parent.name for file in (path / CANDIDATES).glob(f"*/{MANIFEST}"))
+    found = {BLIP if n.startswith(BLIP) else SIGLIP: Run(path / CANDIDATES / n) for n in names}
+    for run in found.values():
+        _check_settings(path, run, asked)
+    return found
+
+
+def has_blip(path: Path, earlier: dict[str, Run]) -> bool:
+    """Unless BLIP was being added to a finished run, and that was given up."""
+    if BLIP not in earlier or not is_run(path):
+        return BLIP in earlier
+    blended = getattr(read_manifest(path), "stamps", {})
+    return not blended or any(Path(name).name.startswith(BLIP) for name in blended)
+
+
+def _check_settings(path: Path, candidate: Run, asked: Asked) -> None:
+    has, seed = candidate.manifest.recipe.seed, asked.recipe.seed
+    if has not in (seed_of(seed, 0), seed_of(seed, 1)):
+        raise start.other_settings(path, differences({"seed": has // SEEDS}, {"seed": seed}))
+    own = Asked({"model": "light", "seed": has})
+    if candidate.path.name == QUESTION_ONLY:
+        wanted = blind(asked | own)
+    else:
+        wanted = asked | own | Asked({"glimpses": candidate.manifest.model.glimpses})
+    if changed := start.changed_settings(candidate, wanted, None):
+        raise start.other_settings(path, changed)
