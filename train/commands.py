@@ -84,11 +84,15 @@ def finetune(as_json: bool, **given: Any) -> dict[str, Any]:
 
 
 def _outcome(result: dict[str, Any]) -> str:
+    from pipeline.questions.table import CAUSES
+
     best = result["epochs"][result["best_epoch"] - 1]
     text = f"{result['run']}: kept epoch {best['epoch']} of {len(result['epochs'])}"
     text += "." if best["val_accuracy"] is None else f", val accuracy {best['val_accuracy']:.2f}."
     if result["left_out"]:
         text += f" {result['left_out']:,} questions were left out for missing pictures."
+    for key, cause in CAUSES.items():
+        text += f" {result[key]:,} that {cause} were left out." * bool(result[key])
     if "gamma" in result:
         gammas = ", ".join(f"{gamma:+.4f} in {block}" for block, gamma in result["gamma"].items())
         text += f"\nSelf-attention has {result['attention_parameters']:,} weights; γ is {gammas}."

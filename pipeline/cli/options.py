@@ -1,7 +1,6 @@
 """Options that several commands share, and how a command prints its result."""
 
 import json
-import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import click
 
 from pipeline.system.places import DEFAULT_RUN, DEFAULT_STORE
+from pipeline.system.shell import quoted
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 PATH = click.Path(path_type=Path)
@@ -75,4 +75,4 @@ def show(result: dict[str, Any], as_json: bool, text: str) -> dict[str, Any]:
 def unless_default(option: str, value: str | Path) -> str:
     """The option as the next command needs it."""
     usual = str(value) in (DEFAULT_STORE, DEFAULT_RUN)
-    return "" if usual else f" {option} {shlex.quote(str(value))}"
+    return "" if usual else f" {option} {quoted(value)}"

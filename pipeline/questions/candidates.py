@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from pipeline.errors import PipelineError
 from pipeline.questions.dataset import SHARD, Source
 from pipeline.questions.fields import DOUBTFUL, Columns, find_fields, plain, require_fields
 from pipeline.questions.plain import ANNOTATED
-from pipeline.questions.records import EXTENSIONS, JSON, glance
+from pipeline.questions.records import EXTENSIONS, JSON, WORKBOOKS, glance
 from pipeline.questions.sources import HEAD_BYTES, extension, read_bytes
 from pipeline.questions.splits import SPELLINGS, split_name, split_word
+from pipeline.questions.workbooks import unpacked_size
 
 ASKING = re.compile(
     rb'question|query|conversations|messages|prompt|\?"|\A\s*\[\s*\[', re.IGNORECASE
@@ -43,9 +45,15 @@ class Candidate:
     asks: bool = True  # whether a file with a problem shows any sign of holding questions
 
 
-def scan(folder: Path, columns: Columns) -> list[Candidate]:
-    """The files of a folder, and of its subfolders that are named like a split."""
+def scan(folder: Path, columns: Columns, named: Path | None = None) -> list[Candidate]:
+    """The files of a folder, and of its subfolders that are named like a split.
+
+    Beside a `named` file, a large workbook is opened only if its name makes it of the same set.
+    """
     files, folders = listing(folder)
+    if named is not None:
+        family = _by_name(named, None).family
+        files = [p for p in files if not _is_large_book(p) or _by_name(p, None).family == family]
     return examine_all(files, columns) + scan_splits(folder, folders, columns)
 
 
@@ -136,6 +144,12 @@ def picture_folder(path: Path) -> str:
     folder = path.absolute().parent.name
     is_metadata = _bare_name(path).startswith("metadata.")
     return folder if is_metadata and split_name(folder) in SPELLINGS.values() else ""
+
+
+def _is_large_book(path: Path) -> bool:
+    with suppress(OSError):
+        return extension(path) in WORKBOOKS and unpacked_size(path) > SMALL_BYTES
+    return False
 
 
 def _captions(path: Path) -> str:

@@ -13,7 +13,12 @@ from pipeline.questions.sources import decode_json
 
 QUOTED = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
 QUOTED_LIST = re.compile(rf"\[\s*+(?:{QUOTED}\s*+,?\s*+)*+\]")
-ANSWER_KEYS = ("answer", "answers", "text", "choices")  # VQA's, and Label Studio's
+ANSWER_KEYS = ("answer", "answers", "text", "choices", "content")  # VQA's, Label Studio's, chats'
+IMAGE_KEYS = ("bytes", "data", "path", "url")
+# An address that holds a picture, or how JPEG, PNG, GIF, WebP, BMP and TIFF begin in base64.
+BASE64 = re.compile(
+    r"(data:[^,]*;base64,)|(?:/9j/|iVBOR|R0lGO|UklGR|Qk[0-3].{5}AAAA|SUkqA|TU0AK)[^.]{60,}$"
+)
 ANSWER_OBJECT = re.compile(rf"""\[?\s*\{{(?s:.*?)["'](?:{"|".join(ANSWER_KEYS)})["']\s*:""")
 
 
@@ -25,10 +30,26 @@ class Embedded:
     path: str | None
 
 
+@dataclass(frozen=True)
+class Formatted:
+    """A workbook's cell that is shown otherwise than it is stored, as 0.45 is as 45%."""
+
+    value: Any
+    text: str | None  # None where we cannot tell
+    code: str = ""
+
+
 def as_text(cell: Any) -> str:
     """A cell is text, whatever type its file gave it: the number 2 is "2"."""
     if isinstance(cell, str):
         return cell
+    if isinstance(cell, Formatted):
+        if cell.text is None:
+            raise ValueError(
+                f"cannot tell how the format {cell.code} shows {cell.value}. Save the sheet as "
+                "CSV, which holds each cell as it is shown"
+            )
+        return cell.text
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
     if isinstance(cell, bool):
@@ -51,18 +72,39 @@ def text_of(cell: Any) -> str:
 
 def label_of(cell: Any) -> str:
     """An id, group or type. An id that passed through a column of floats, 42.0, is 42."""
+    if (
+        isinstance(cell, Formatted)
+        and type(cell.value) is int
+        and not (cell.text or "").isdecimal()
+    ):
+        cell = cell.value  # 1,234 and 7.00 are the ids 1234 and 7
     text = ", ".join(map(text_of, cell)) if type(cell) is list else text_of(cell)
     return text[:-2] if text.endswith(".0") and text[:-2].isdecimal() else text
 
 
 def image_of(cell: Any) -> str:
+    """The one picture that the cell names, however often."""
+    if type(cell) is str and cell[:1] == "[" and QUOTED_LIST.fullmatch(cell.strip()):
+        cell = _printed(cell.strip(), plural=True)
     if isinstance(cell, list):
-        if len(cell) > 1:
-            raise ValueError(f"the question has {len(cell)} pictures, and a model takes one")
-        cell = cell[0] if cell else None
+        if len(images := set(map(image_of, cell)) - {""}) > 1:
+            raise ValueError(
+                f"the question has {len(images)} pictures, and a model takes one. Leave out such "
+                "questions, or join each one's pictures into one. If a single field holds the "
+                "picture that counts, name it with --columns image=FIELD"
+            )
+        return images.pop() if images else ""
     if isinstance(cell, Embedded):
         return CONTENT + cell.key
-    return label_of(cell.get("path", cell) if isinstance(cell, dict) else cell)
+    if isinstance(cell, dict):
+        cell = next(filter(None, map(cell.get, IMAGE_KEYS)), cell if any(cell.values()) else None)
+    if isinstance(cell, bytes) or (isinstance(cell, str) and BASE64.match(cell.lstrip())):
+        raise ValueError(
+            f"the cell holds a picture {'as bytes' if isinstance(cell, bytes) else 'in base64'}, "
+            "and this layout is not read. Save the pictures as files, and name those; or load the "
+            "rows in Python, and pass them as data="
+        )
+    return label_of(cell)
 
 
 def embedded_in(cell: Any) -> Embedded | None:
@@ -80,7 +122,8 @@ def answers_of(cell: Any, plural: bool = False) -> list[str]:
     for item in cell if isinstance(cell, list) else [cell]:
         if isinstance(item, dict):
             item = next((item[key] for key in ANSWER_KEYS if key in item), item)
-        answers += map(text_of, item) if isinstance(item, list) else [text_of(item)]
+        for one in item if isinstance(item, list) else [item]:  # a message's parts, or spellings
+            answers.append(text_of(one.get("text", one) if isinstance(one, dict) else one))
     return [answer for answer in answers if answer]
 
 

@@ -67,6 +67,7 @@ class DataSet:
     remembered: str | None = None  # the `answer_keys` of a run
     _tables: dict[Source, tuple[pa.Table, bool]] = field(default_factory=dict, init=False)
     _answered: dict[tuple[Source, str], Answered] = field(default_factory=dict, init=False)
+    _decided: str | None = field(default=None, init=False)
     _read: dict[str, Split] = field(default_factory=dict, init=False)
 
     @property
@@ -93,7 +94,7 @@ class DataSet:
         """What the answers beside choices are, for a run to remember once its splits are read."""
         if self.remembered == EARLIER:
             return EARLIER
-        return self._keys if self._answered else self.asked_keys or self.remembered
+        return self._decided or self.asked_keys or self.remembered
 
     @property
     def settled_columns(self) -> dict[str, str]:
@@ -224,10 +225,12 @@ class DataSet:
             self._answered[source, name] = Answered(source.path, table, is_index)
         return self._answered.get((source, name))
 
-    @cached_property
+    @property
     def _keys(self) -> str:
-        parts = [part for each in self._readable() if (part := self._part(*each))]
-        return choices.decide(parts, self.asked_keys, self.remembered)
+        if self._decided is None:
+            parts = [part for each in self._readable() if (part := self._part(*each))]
+            self._decided = choices.decide(parts, self.asked_keys, self.remembered)
+        return self._decided
 
     @cached_property
     def _has_votes(self) -> bool:

@@ -16,10 +16,16 @@ from pipeline.questions.candidates import (
     scan,
     scan_splits,
 )
-from pipeline.questions.choices import READINGS
+from pipeline.questions.choices import EARLIER, READINGS
 from pipeline.questions.dataset import DataSet, Source
 from pipeline.questions.families import best_family, families_of, settle
-from pipeline.questions.fields import Columns, find_fields, found_fields, parse_columns
+from pipeline.questions.fields import (
+    Columns,
+    check_question,
+    find_fields,
+    found_fields,
+    parse_columns,
+)
 from pipeline.questions.splits import split_in, split_name, split_word
 from pipeline.system.console import say
 
@@ -157,13 +163,14 @@ def _chosen(
         f"No question files in {', '.join(dict.fromkeys(f'{folder}/' for folder in folders))}. "
         "Expected the files of a published data set, or train.csv and val.csv (also JSON, Parquet "
         "or workbooks) with image, question and answer columns. Name their folder with --data, "
-        f"and other fields with --columns image=FIELD,question=FIELD,answer=FIELD.{others}"
+        f"and other fields with --columns image=FIELD,question=FIELD,answer=FIELD. For any other "
+        f"layout, load it in Python, and pass its rows as data= (see docs/data.md).{others}"
     )
 
 
 def _around(file: Path, columns: Columns) -> DataSet:
     """The data set that a file belongs to. The file itself wins over a twin in another format."""
-    beside = scan(file.parent, columns)
+    beside = scan(file.parent, columns, file)
     scans = [beside]
     word, pattern = split_word(file.absolute().parent.name)
     if word and split_in(file.name) in ("", split_name(word)):  # each split may have a folder
@@ -208,6 +215,8 @@ def _data_set(sources: list[Source], seen: Iterable[Candidate]) -> DataSet:
 
 def _check_columns(data: DataSet) -> None:
     """A test file may lack the answers, but some file must have each field that was named."""
+    for source in data.sources if data.remembered != EARLIER else ():
+        check_question(source.path, source.names, data.columns)
     filled = {role for source in data.sources for role in find_fields(source.names, data.columns)}
     joined = any(source.annotations for source in data.sources)
     for role, name in data.columns.items():

@@ -11,11 +11,9 @@ from pipeline.errors import PipelineError
 from pipeline.questions.batches import Batch, Numbered, Reading, chunks
 from pipeline.questions.grids import grid
 from pipeline.questions.nesting import unfold
-from pipeline.questions.sources import decode_json, extension, opened_text, read_json
+from pipeline.questions.sources import CONTAINER, decode_json, extension, opened_text, read_json
 from pipeline.questions.splits import split_in
 
-# Records stay as bytes until their batch's turn, so a large file is never all Python objects.
-CONTAINER = list[Raw] | dict[str, Raw]
 LONGEST_FIRST_LINE = 1 << 24
 MAX_DEPTH = 3
 
@@ -52,6 +50,8 @@ def _has_lines(path: Path) -> bool:
         lines = list(
             islice(filter(str.strip, iter(lambda: file.readline(LONGEST_FIRST_LINE), "")), 2)
         )
+    if len(lines) == 1 and extension(path) in (".jsonl", ".ndjson"):
+        return lines[0].lstrip().startswith("{")
     if len(lines) < 2 or len(lines[0]) == LONGEST_FIRST_LINE:
         return False
     # In a file that is named for them, the first line may be the bad one.

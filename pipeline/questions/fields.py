@@ -16,9 +16,11 @@ USUAL = {
     for role, names in {
         "image": "image imagepath filepath filename imagefile imagefilename imagename imageid img "
         "imgname imgpath imgfile imgfilename imgid images picture photo figurepath imageurl imgurl",
-        "question": "question questiontext questions query prompt instruction sent text",
+        "question": "question questiontext questions query prompt instruction sent text "
+        "sentence statement",
         "answer": "answers answer directanswers answertext gtanswers gtanswer correctanswer "
-        "multiplechoiceanswer groundtruth label labels correctchoiceidx answeridx answerindex",
+        "multiplechoiceanswer groundtruth label labels correctchoiceidx answeridx answerindex "
+        "response completion",
         "id": "questionid qid id qaid questionindex",
         "choices": "choices options answerchoices",
         "split": "split",
@@ -27,10 +29,17 @@ USUAL = {
         "question_type": "questiontype",
     }.items()
 }
-DOUBTFUL = ("prompt", "instruction", "sent", "text")  # these name captions as often as questions
+# These name captions as often as questions.
+DOUBTFUL = ("prompt", "instruction", "sent", "text", "sentence", "statement")
 INDEXES = ("correctchoiceidx", "answeridx", "answerindex")  # answers that are keys by their name
 NUMBERED_ANSWER = re.compile(r"answer([0-9]{1,3})")
 NUMBERED_CHOICE = re.compile(r"(?:choice|option)([0-9]{1,3}|[a-z])")
+NUMBERED_IMAGE = re.compile(r"(?:image|img)[0-9]{1,2}")
+OTHER_LAYOUTS = (
+    "Tables are read, with a row for each question: CSV, JSON, Parquet or a workbook. For any "
+    "other layout, load it in Python, and give pipeline.fit, train or evaluate the rows: "
+    'data=[{"image": PATH_OR_PICTURE, "question": ..., "answer": ...}, ...].'
+)
 AGAIN = " (again)"  # tells a header's second column from its first
 
 
@@ -66,6 +75,8 @@ def find_fields(names: Iterable[str], columns: Columns) -> Fields:
     free = {plain(name): name for name in reversed(names) if name not in taken}
     for role in USUAL.keys() - found.keys():
         found[role] = tuple([free[usual] for usual in USUAL[role] if usual in free][:1])
+    if "image" not in columns:  # so that a question's second picture is not overlooked
+        found["image"] += _numbered(NUMBERED_IMAGE, free)
     if "choices" not in columns and not found["choices"]:
         letters = tuple(free[letter] for letter in "abcdefgh" if letter in free)
         found["choices"] = _numbered(NUMBERED_CHOICE, free) or letters * ({*"abc"} <= free.keys())
@@ -80,11 +91,18 @@ def require_fields(
     """Refuse a file that lacks one of the `roles`, or that leaves in doubt which field is meant."""
     fields = find_fields(names, columns)
     if lacking := [role for role in roles if role not in fields]:
+        if len(names) < len(roles) or (lacking == ["image"] and {*names} == {"question", "answer"}):
+            raise PipelineError(
+                f"{path} has a layout that is not read: its rows do not hold both the "
+                f"{' and the '.join(roles)}. {OTHER_LAYOUTS}"
+            )
         named = [f"{role} ({columns[role]})" if columns.get(role) else role for role in lacking]
         mend = ",".join(f"{role}=FIELD" for role in dict.fromkeys([*lacking, "answer"]))
         raise PipelineError(
             f"{path} needs a column for the {' and the '.join(named)}. {found_fields(names)} "
-            f"Say which is which with --columns {mend}; without a header, by positions from 1."
+            f"Say which is which with --columns {mend}; without a header, by positions from 1. "
+            "If no fields will do, this layout is not read: load it in Python, and pass its rows "
+            "as data= (see docs/data.md)."
         )
     for role, chosen in fields.items():
         for name in chosen:
@@ -92,6 +110,17 @@ def require_fields(
             if name + AGAIN in twins or (len(twins) > 1 and role not in columns):
                 raise PipelineError(f"{path} has two columns named '{name}'. Remove or rename one.")
     return fields
+
+
+def check_question(path: Path, names: Sequence[str], columns: Columns) -> None:
+    """Beside `sentence`, a field named `query` may as well be the term that found the picture."""
+    rivals = [name for name in names if plain(name) in USUAL["question"]]
+    is_plain = "question" in columns or any(plain(name).startswith("question") for name in rivals)
+    if len(rivals) > 1 and not is_plain:
+        raise PipelineError(
+            f"{path} has the fields {examples(rivals)}, and any could be the question. Add one of "
+            f"{', '.join(f'question={name}' for name in rivals)} to --columns."
+        )
 
 
 def found_fields(names: Iterable[str]) -> str:

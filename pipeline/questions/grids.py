@@ -1,32 +1,16 @@
 """Rows of cells, with a header or without: delimited text, a sheet, JSON's lists of lists."""
 
-import csv
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, zip_longest
-from pathlib import Path
 from typing import Any
 
-from pipeline.errors import PipelineError
 from pipeline.questions.batches import Batch, Numbered, Reading, chunks
 from pipeline.questions.fields import AGAIN
-from pipeline.questions.sources import opened_text
 
-SEPARATORS = "\t|;,"
 MAX_TITLE_ROWS = 50
-LONGEST_HEADER = 1 << 15
 PICTURE = re.compile(r"\.(jpe?g|png|webp|bmp|tiff?|gif|ppm|avif)$", re.IGNORECASE)
 QUESTION_MARKS = ("?", "？", "؟")
-
-csv.field_size_limit(2**31 - 1)  # its default refuses a report or a picture in an unused column
-
-
-def delimited(path: Path, reading: Reading) -> Iterator[Batch]:
-    with opened_text(path) as file:
-        lines = list(islice(file, MAX_TITLE_ROWS + 1))
-        separator, above = _dialect(lines, reading)
-        yield from grid(_rows(path, chain(lines[above:], file), separator, above), reading)
 
 
 def grid(numbered: Iterable[Numbered], reading: Reading) -> Iterator[Batch]:
@@ -132,41 +116,3 @@ def _headless(rows: Sequence[Sequence[Any]], reading: Reading) -> list[str] | No
 def _are_questions(cells: Sequence[str]) -> bool:
     asks = [cell.endswith(QUESTION_MARKS) for cell in cells]
     return (asks[0] or len(cells[0].split()) > 2) and 2 * sum(asks) >= len(asks)
-
-
-def _split_line(line: str, separator: str) -> list[str]:
-    start = line[:LONGEST_HEADER].rstrip("\r\n")
-    return next(csv.reader([start], delimiter=separator, skipinitialspace=True), [])
-
-
-def _dialect(lines: Sequence[str], reading: Reading) -> tuple[str, int]:
-    """The separator, and how many lines stand above the header, or else above the first row."""
-    for above, line in enumerate(lines):
-        for separator in SEPARATORS:
-            if header_row([_split_line(line, separator)], reading) is not None:
-                return separator, above
-    widths = {s: [len(_split_line(line, s)) for line in lines] for s in SEPARATORS}
-
-    def evenness(separator: str) -> int:
-        return max(Counter(width for width in widths[separator] if width > 1).values(), default=0)
-
-    separator = max(SEPARATORS, key=evenness)
-    rows = (at for at, n in enumerate(widths[separator]) if n > 1 and lines[at][:4] != "sep=")
-    return separator, next(rows, 0)
-
-
-def _rows(path: Path, lines: Iterable[str], separator: str, above: int) -> Iterator[Numbered]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    number, line = above, 0
-    while True:
-        try:
-            for cells in reader:
-                number, line = number + 1, reader.line_num
-                yield number, cells
-            return
-        except csv.Error as error:
-            number, problem = number + 1, f"{error}. Close each quoted cell; double any quote in it"
-            if reader.line_num > line + 1:  # an open quote has swallowed other rows
-                raise PipelineError(f"{path}, row {number}: {problem}.") from None
-            line = reader.line_num
-            yield number, ValueError(problem)

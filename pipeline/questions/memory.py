@@ -4,6 +4,7 @@ They are saved as JSON Lines, and read like any file. So a run can find them aga
 another process. Pictures inside them become files, which the rows name by their content.
 """
 
+import base64
 import hashlib
 import io
 import os
@@ -22,6 +23,7 @@ from PIL import ExifTags, Image
 
 from pipeline.errors import PipelineError
 from pipeline.questions.batches import Reading
+from pipeline.questions.cells import BASE64
 from pipeline.questions.fields import parse_columns
 from pipeline.questions.matching import CONTENT
 from pipeline.questions.parquet import arrow_records, content_key
@@ -197,6 +199,8 @@ class _Writer:
                 raise PipelineError(f"Cannot save row {number} of data=: {error}.") from None
 
     def _plain(self, cell: Any, keep: bool) -> Any:
+        if isinstance(cell, str) and (found := BASE64.match(cell)):
+            cell = base64.b64decode(cell.removeprefix(found[1] or "") + "==")
         if cell is None or type(cell) in (str, int, float, bool):
             return cell
         if isinstance(cell, Mapping):

@@ -59,7 +59,7 @@ def read_plain(
     try:
         return make_table(found, sheet.where), numbered
     except UnicodeEncodeError as error:
-        raise PipelineError(f"{path} holds half a character: {error.object[:60]!r}.") from None
+        raise PipelineError(f"{path} holds half a character: {error.object[:60]!a}.") from None
 
 
 def _join(found: dict[str, list[Any]], path: Path, notes: Sheet) -> None:

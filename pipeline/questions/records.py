@@ -6,10 +6,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from pipeline.errors import PipelineError
 from pipeline.questions.batches import Batch, Reading
+from pipeline.questions.delimited import delimited
 from pipeline.questions.documents import json_batches
-from pipeline.questions.fields import Columns
-from pipeline.questions.grids import delimited
+from pipeline.questions.fields import OTHER_LAYOUTS, Columns
 from pipeline.questions.nesting import unfolded
 from pipeline.questions.parquet import parquet_batches
 from pipeline.questions.sources import extension, read_bytes
@@ -18,6 +19,8 @@ from pipeline.questions.workbooks import workbook
 JSON = (".json", ".jsonl", ".ndjson")
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 EXTENSIONS = (*JSON, *WORKBOOKS, ".csv", ".tsv", ".txt", ".parquet")
+OTHER_FORMATS = (".arrow", ".feather", ".h5", ".npy", ".npz", ".pickle", ".pkl", ".yaml", ".zip")
+MARKUP_START = re.compile(rb"\s*<(\?xml|!doctype|[\w:]+( [^<>]*)?>\s*<)", re.IGNORECASE)
 JSON_START = re.compile(rb'\s*(\{\s*"|\[\s*[\[{"])')
 
 
@@ -29,6 +32,8 @@ def read_batches(path: Path, reading: Reading) -> Iterator[Batch]:
         batches = workbook(path, reading)
     elif extension(path) in JSON or JSON_START.match(read_bytes(path, 256)):
         batches = json_batches(path, reading)
+    elif extension(path) in OTHER_FORMATS or MARKUP_START.match(read_bytes(path, 256)):
+        raise PipelineError(f"{path} is in a format that is not read. {OTHER_LAYOUTS}")
     else:
         batches = delimited(path, reading)
     for batch in batches:

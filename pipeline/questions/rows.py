@@ -10,7 +10,7 @@ from typing import Any
 from pipeline.errors import PipelineError
 from pipeline.questions.batches import Reading
 from pipeline.questions.candidates import picture_folder
-from pipeline.questions.cells import Embedded
+from pipeline.questions.cells import Embedded, Formatted
 from pipeline.questions.discovery import find_data
 from pipeline.questions.fields import Columns, find_fields, parse_columns, require_fields
 from pipeline.questions.records import glance, read_batches
@@ -74,6 +74,8 @@ class Rows:
 
 
 def _own(cell: Any) -> Any:
+    if isinstance(cell, Formatted):  # a date stays a date, for the workbook that is written
+        return cell.text if cell.text and type(cell.value) in (int, float) else cell.value
     if isinstance(cell, list) and any(isinstance(item, Embedded) for item in cell):
         return list(map(_own, cell))
     return cell.path if isinstance(cell, Embedded) else cell

@@ -68,7 +68,10 @@ class Sheet:
 
     def images(self, folder: str) -> list[str]:
         """`folder` is the one that the file's names are relative to, where that is known."""
-        images = self.column("image", image_of)
+        names = self.fields["image"][: 1 if self.earlier else None]
+        columns = [self.batch.columns.get(name) or [None] * len(self) for name in names]
+        cells = columns[0] if len(names) == 1 else list(map(list, zip(*columns, strict=True)))
+        images = self._read(cells, image_of)
         return [f"{folder}/{i}" if _is_relative(i) else i for i in images] if folder else images
 
     def questions(self) -> list[str]:
@@ -151,12 +154,17 @@ class Sheet:
         return [[answer for part in row for answer in part] for row in zip(*parts, strict=True)]
 
     def _field(self, name: str, read: Callable[[Any], T]) -> list[T]:
+        return self._read(self.batch.columns.get(name) or [None] * len(self), read, name)
+
+    def _read(self, cells: Iterable[Any], read: Callable[[Any], T], name: str = "") -> list[T]:
         values = []
-        for at, cell in enumerate(self.batch.columns.get(name) or [None] * len(self)):
+        for at, cell in enumerate(cells):
             try:
                 values.append(read(cell))
             except ValueError as error:
-                self.batch.problems.setdefault(at, str(error))
+                self.batch.problems.setdefault(
+                    at, f"under '{name}', {error}" if name else str(error)
+                )
                 values.append(read(None))
         return values
 

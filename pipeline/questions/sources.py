@@ -17,6 +17,8 @@ import msgspec
 from pipeline.errors import PipelineError
 
 HEAD_BYTES = 1 << 16
+# Records stay as bytes until their batch's turn, so a large file is never all Python objects.
+CONTAINER = list[msgspec.Raw] | dict[str, msgspec.Raw]
 # A packed file may unpack to the larger of these. VQA's annotations unpack to under 20 times.
 MAX_UNPACKED_BYTES, MAX_UNPACKED_RATIO = 256_000_000, 100
 # Python writes these for a gap in a column of numbers, though JSON has no such words.
@@ -97,9 +99,8 @@ def decode_json(content: Any, shape: Any = Any, spelt: bool = True) -> Any:
         try:
             return _decoder(shape, spelt).decode(content)
         except msgspec.DecodeError:
-            if shape is Any and re.search(rb"\\u[dD][89a-fA-F]", content):
-                # Half an emoji, which only the slower decoder lets through to its row's own check.
-                return json.loads(bytes(content), parse_float=str if spelt else float)
+            if shape in (Any, CONTAINER) and re.search(rb"\\u[dD][89a-fA-F]", content):
+                return _with_half_characters(bytes(content), shape, spelt)
             if not re.search(b"NaN|Infinity", content):
                 raise
             nulled = NOT_A_NUMBER.sub(lambda match: match[1] or b"null", content)
@@ -110,6 +111,16 @@ def decode_json(content: Any, shape: Any = Any, spelt: bool = True) -> Any:
         raise ValueError("the text is not UTF-8. Save the file as UTF-8") from None
     except msgspec.DecodeError as error:
         raise ValueError(error) from None
+
+
+def _with_half_characters(content: bytes, shape: Any, spelt: bool) -> Any:
+    """Only this slower decoder lets half an emoji through, to be its own row's fault."""
+    found = json.loads(content, parse_float=str if spelt else float)
+    if shape is Any:
+        return found
+    if isinstance(found, dict):
+        return {key: msgspec.Raw(json.dumps(item).encode()) for key, item in found.items()}
+    return [msgspec.Raw(json.dumps(item).encode()) for item in found]
 
 
 def read_json(path: Path, shape: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -15,6 +16,7 @@ from pipeline.scoring.answer_text import answer_class
 from pipeline.scoring.intervals import paired_difference
 
 CONFUSIONS = 50
+Content = tuple[Any, ...]  # a question's text, picture, answers and choices
 
 
 def summary(done: Evaluation) -> dict[str, Any]:
@@ -39,19 +41,38 @@ def confusions(done: Evaluation) -> list[tuple[str, str, int]]:
     return [(*pair, count) for pair, count in pairs.most_common(CONFUSIONS)]
 
 
-def check_comparable(evaluations: Sequence[Evaluation]) -> None:
-    first = evaluations[0]
+def comparable(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+    """Each with its answers in the first one's order. Ids and file names may differ."""
+    first, aligned = evaluations[0], list(evaluations[:1])
     if not first.split.answered:
         raise PipelineError(
             f"'{first.split.name}' has no answers, so there is nothing to report. Choose another "
             "--split, or answer its questions with `pipeline eval` or `pipeline predict`."
         )
+    ours = _contents(first) if len(evaluations) > 1 else []
     for done in evaluations[1:]:
-        if not done.split.table.equals(first.split.table):
+        places: dict[Content, list[int]] = {}
+        for at, content in reversed(list(enumerate(theirs := _contents(done)))):
+            places.setdefault(content, []).append(at)
+        if odd := (Counter(ours) - Counter(theirs)) or (Counter(theirs) - Counter(ours)):
             raise PipelineError(
-                f"{first.run.path} and {done.run.path} have different "
-                f"'{first.split.name}' questions. Give both the same with --data."
+                f"{first.run.path} and {done.run.path} have different '{first.split.name}' "
+                f"questions ({len(ours):,} and {len(theirs):,}). For one, '{next(iter(odd))[0]}' "
+                "does not have the same picture, answers and choices in both. Give both the same "
+                "questions with --data."
             )
+        order = np.array([places[content].pop() for content in ours])
+        answers = [done.answers[at] for at in order]
+        located, confidence = done.located.take(order), done.confidence[order]
+        aligned.append(replace(done, located=located, answers=answers, confidence=confidence))
+    return aligned
+
+
+def _contents(done: Evaluation) -> list[Content]:
+    table = done.split.table
+    lists = (map(tuple, map(sorted, table[name].to_pylist())) for name in ("answers", "choices"))
+    pictures = done.located.images.each_key()
+    return list(zip(table["question"].to_pylist(), pictures, *lists, strict=True))
 
 
 def beside(first: Evaluation, other: Evaluation) -> tuple[float, dict[str, float]]:

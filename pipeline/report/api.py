@@ -45,7 +45,7 @@ def report(
     with borrowed():
         chosen = claim_device(device)
         done = [evaluate_run(run, split, data, stores, chosen, *options) for run in opened]
-        analysis.check_comparable(done)
+        done = analysis.comparable(done)
         baseline, why_none = None, "It was left out with --skip-baseline."
         try:
             baseline = None if skip_baseline else _question_only(done[0], stores)
@@ -79,6 +79,19 @@ def write_report(
     with writing(path, SUBJECT) as partial:
         partial.write_bytes(page.encode(errors="replace"))
     return result
+
+
+def check_report(run: Path) -> None:
+    """For `fit`, which writes the run's report and has no option for another place."""
+    if is_earlier_report(path := run / "report.html"):
+        return
+    try:
+        check_output(path, SUBJECT)
+    except PipelineError:
+        raise PipelineError(
+            f"That would replace {path}, which is not a report as we wrote it. Rename or remove "
+            "it, and repeat the command."
+        ) from None
 
 
 def _checked_path(runs: Sequence[Run], output: PathLike | None) -> Path:

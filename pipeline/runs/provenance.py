@@ -14,12 +14,15 @@ from pipeline.questions.table import distinct
 from pipeline.runs.sources import Images
 from pipeline.system.tensors import Tensors
 
+NAMED = 3
+
 
 class Overlap(NamedTuple):
     """How much of a split was also trained on."""
 
     questions: int
     images: int | None  # runs of formats 1 and 2 did not record them
+    examples: tuple[str, ...] = ()  # the first of those questions
 
 
 def _hashes(texts: Sequence[str]) -> NDArray[np.uint64]:
@@ -50,13 +53,17 @@ def record(table: pa.Table, images: Images) -> Tensors:
 
 
 def overlap(seen: Tensors, table: pa.Table, images: Images) -> Overlap:
-    def count(hashes: NDArray, name: str) -> int:
-        return int(np.isin(hashes, seen[name].numpy()).sum())
-
-    if "questions" not in seen:
-        return Overlap(count(fingerprints(table["question"], images), "fingerprints"), None)
-    questions = count(fingerprints(_plain(table["question"]), images), "questions")
-    return Overlap(questions, count(_hashes(images.keys).view("<i8"), "images"))
+    if "questions" in seen:
+        asked, known = fingerprints(_plain(table["question"]), images), seen["questions"]
+        pictures = int(np.isin(_hashes(images.keys).view("<i8"), seen["images"].numpy()).sum())
+    else:
+        asked, known, pictures = fingerprints(table["question"], images), seen["fingerprints"], None
+    rows = np.flatnonzero(np.isin(asked, known.numpy()))
+    named = tuple(
+        f"'{table['question'][row].as_py()[:80]}' about {images.names[images.of_question[row]]}"
+        for row in rows[:NAMED]
+    )
+    return Overlap(len(rows), pictures, named)
 
 
 def overlap_note(found: Overlap, questions: int, images: int, split: str) -> str | None:
@@ -64,7 +71,10 @@ def overlap_note(found: Overlap, questions: int, images: int, split: str) -> str
         also = "" if found.images is None else f" and {found.images:,} of its {images:,} pictures"
         return (
             f"TRAINED ON {found.questions:,} of the {questions:,} questions of '{split}'{also}. "
-            "The score on those measures memory, not accuracy on new questions."
+            f"On {'that question' if found.questions == 1 else 'those questions'} the score "
+            f"measures memory, not accuracy: {'; '.join(found.examples)}"
+            + f"; and {found.questions - NAMED:,} more" * (found.questions > NAMED)
+            + "."
         )
     if found.images:
         return (

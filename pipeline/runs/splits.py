@@ -96,6 +96,12 @@ class Located:
         return self.take(np.lexsort((given, column_hashes(self.table["question"]), picture)))
 
 
+def trained_splits(data: DataSet, asked: Sequence[str]) -> list[str]:
+    """The setting `splits`, under the names that the data has. A val that it lacks is held out."""
+    whole = data.splits == [UNSPLIT]
+    return [UNSPLIT if whole and n == "train" else n for n in asked if n != "val" or data.has(n)]
+
+
 class Splits(Generic[Store]):
     """Holding out is decided here, so that training and every later score agree on it."""
 
@@ -108,7 +114,7 @@ class Splits(Generic[Store]):
         """In the file's order."""
         name = split_name(name)
         made = name in ("train", HELD_OUT, FOLD) or (name == "val" and not self._keeps_val)
-        if made and (self.data.has(self._published(self._trained[0])) and name in self._made):
+        if made and (self.data.has((self.trained_names or ["val"])[0]) and name in self._made):
             return self._made[name]
         if self.data.splits == [UNSPLIT] and name != UNSPLIT:
             raise PipelineError(
@@ -120,7 +126,15 @@ class Splits(Generic[Store]):
     @property
     def trained_names(self) -> list[str]:
         """As the data has them."""
-        return [self._published(n) for n in self._trained if n != "val" or self.data.has("val")]
+        return trained_splits(self.data, self._trained)
+
+    @property
+    def pooled_names(self) -> list[str]:
+        """Cross-validation deals val into the folds too."""
+        names = self.trained_names
+        return names + ["val"] * bool(
+            self.division.folds and self._may_see_val and "val" not in names
+        )
 
     @cached_property
     def training(self) -> Located:
@@ -152,9 +166,6 @@ class Splits(Generic[Store]):
     def _ordered(self, part: Located) -> Located:
         return part if self.division.by == "name" else part.in_own_order()
 
-    def _published(self, name: str) -> str:
-        return UNSPLIT if name == "train" and self.data.splits == [UNSPLIT] else name
-
     def _find(self, name: str) -> Located:
         return Located.find(self.data.read(name), self.store, self.division.skip_missing)
 
@@ -177,8 +188,7 @@ class Splits(Generic[Store]):
     def _made(self) -> dict[str, Located]:
         """`train`, and whatever is held out of it. UNSPLIT is all that several splits train on."""
         division = self.division
-        names = self.trained_names
-        names += ["val"] * bool(division.folds and self._may_see_val and "val" not in names)
+        names = self.pooled_names
         parts = [self._find(name) for name in names or ["val"]]
         for part in parts:
             if not part.split.answered:

@@ -23,8 +23,9 @@ from pipeline.questions.memory import records_of
 from pipeline.questions.records import glance, read_batches
 from pipeline.questions.sheet import Sheet
 from pipeline.questions.sources import extension, read_bytes, read_json
-from pipeline.questions.table import BLANK, Split, has_choices
+from pipeline.questions.table import BLANK, CAUSES, Split, has_choices
 from pipeline.scoring.keys import choices_meant
+from pipeline.system.console import say
 from pipeline.system.files import write_bytes
 
 Results = str | os.PathLike[str] | Mapping[Any, Any] | Iterable[Mapping[str, Any]]
@@ -152,6 +153,7 @@ def _align(
     for cause, table in split.omitted.items():
         spare = list(islice(rest, len(table)))
         if cause != BLANK and any(map(answers.get, spare)):
+            say(f"{source} answers the questions that {CAUSES[cause]}, so they are scored.")
             wanted, split = wanted + spare, split.including(cause)
     found = {
         "missing": [key for key in wanted if key not in answers],

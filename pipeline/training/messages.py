@@ -9,9 +9,10 @@ from pipeline.errors import differences, examples
 from pipeline.models.interface import Model
 from pipeline.presets import preset
 from pipeline.questions.holdout import shared_groups
+from pipeline.questions.table import CAUSES
 from pipeline.runs import provenance
 from pipeline.runs.examples import Examples
-from pipeline.runs.splits import HELD_OUT, Splits
+from pipeline.runs.splits import Splits
 from pipeline.settings import Recipe
 from pipeline.system.console import say
 from pipeline.training.targets import Targets
@@ -45,19 +46,24 @@ def last_accuracy(epoch: dict[str, Any]) -> str:
 def describe_splits(splits: Splits) -> dict[str, Any]:
     """Say what is held out and what leaks. Return the same for --json."""
     training, held = splits.training, splits.validation
+    read = [splits.data.read(n) for n in {*splits.pooled_names, *["val"] * splits.chooses_on_val}]
+    omitted = {cause: sum(split.omissions[cause] for split in read) for cause in CAUSES}
     if held is None:
         say("No val answers are left to choose an epoch by, so the last epoch is kept.")
-        return {"left_out": training.skipped, "trained_on": None, "trained_on_images": None}
+        unknown = {"trained_on": None, "trained_on_images": None}
+        return {"left_out": training.skipped, **omitted, **unknown}
     name, questions, images = held.split.name, len(held.split), len(held.images.keys)
-    if not splits.chooses_on_val:
-        why = "has no val split" if not splits.data.has("val") else "has a val that is not used"
-        why = (
-            "has a val that is its test set" if splits.data.held_back and name == HELD_OUT else why
-        )
+    held_out = f"{images:,} images, with {questions:,} questions, are held out as '{name}'"
+    if splits.division.folds:
+        pooled = " and ".join(splits.pooled_names)
         say(
-            f"{splits.data.anchor} {why}, so it is split by image: {images:,} images, with "
-            f"{questions:,} questions, are held out as '{name}' to choose the epoch."
+            f"The questions of {pooled} are dealt into {splits.division.folds} folds by image. "
+            f"Of those that this fold trains on, {held_out} to choose the epoch."
         )
+    elif not splits.chooses_on_val:
+        why = "has a val without answers" if splits.data.has("val") else "has no val split"
+        why = "has a val that is its test set" if splits.data.held_back else why
+        say(f"{splits.data.anchor} {why}, so it is split by image: {held_out} to choose the epoch.")
     found = provenance.overlap(
         provenance.record(training.table, training.images), held.table, held.images
     )
@@ -69,7 +75,8 @@ def describe_splits(splits: Splits) -> dict[str, Any]:
             f"{examples(groups)}."
         )
     left_out = training.skipped + held.skipped * splits.chooses_on_val
-    return {"left_out": left_out, "trained_on": found.questions, "trained_on_images": found.images}
+    leaks = {"trained_on": found.questions, "trained_on_images": found.images}
+    return {"left_out": left_out, **omitted, **leaks}
 
 
 def note_other_features(identity: Identity, preset_name: str) -> None:

@@ -87,6 +87,9 @@ def division_for(path: Path, wanted: Division) -> Division:
 def check_data(run: Run, splits: Splits) -> None:
     check_store(run, splits.store)
     if run.manifest.data_hash != splits.digest():
+        keys = {"answer_keys": run.manifest.answer_keys}, {"answer_keys": splits.data.asked_keys}
+        if splits.data.asked_keys and (changed := differences(*keys)):
+            raise other_settings(run.path, changed)
         names = [*splits.trained_names, *["val"] * splits.data.has("val")]
         if run.manifest.training_hash == splits.digest(with_val=False):
             names = ["val"] if splits.chooses_on_val else names

@@ -99,7 +99,7 @@ def test_rows_keep_the_users_cells_and_mark_bad_ones():
         ",b,?,,",
         ",,q,,",
         ",c,q,,,7",
-        ',d,"q"x,,',
+        ',d,"q"x,,,,7',
         ",e,q",
     ]
     Path("new.csv").write_text("\n".join(lines))

@@ -1,5 +1,6 @@
 import gzip
 import json
+from pathlib import Path
 
 import pytest
 import xlsxwriter
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from pipeline.errors import PipelineError
 from pipeline.questions import sources
 from pipeline.questions.discovery import find_data
+from pipeline.questions.rows import Rows
 from tests.questions.test_tables import HEADER, column, read
 
 A = {"image": "a.png", "question": "Is it red?", "answer": "yes"}
@@ -112,7 +114,7 @@ def test_a_workbook_has_a_limit():
         sheet.write_row(0, 0, A)
         sheet.write("XFD1048576", "stray")
     with pytest.raises(PipelineError, match="50,000,000 cells"):
-        find_data()
+        find_data().choose()
 
 
 @pytest.mark.parametrize("name", ["val.json", "val.jsonl", "val.csv"])
@@ -152,3 +154,80 @@ def test_any_document_gives_a_table_or_a_message(document):
         assert len(read(json.dumps(document), "val.json"))
     except PipelineError as error:
         assert "val" in str(error) or "No question files" in str(error)
+
+
+def chat(*parts):
+    said = [*parts, {"type": "text", "text": A["question"]}]
+    return [{"role": "user", "content": said}, {"role": "assistant", "content": A["answer"]}]
+
+
+PROMPT = [{"role": "user", "content": f"<|image_1|>\n{A['question']}"}]
+REPLY = [{"role": "assistant", "content": [{"type": "text", "text": "yes"}]}]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": chat({"type": "image", "url": "a.png"})},
+        {"messages": chat({"type": "image", "path": "a.png", "text": None})},
+        {"messages": chat({"type": "input_image", "image_url": "a.png"})},
+        {"messages": chat({"type": "image", "source": {"type": "url", "url": "a.png"}})},
+        {"messages": [{"role": "user", "content": [{"image": "a.png"}]}, *chat()]},
+        {"messages": [PROMPT[0] | {"images": ["a.png"]}, *REPLY]},
+        {"conversations": chat({"text": "Picture 1: <img>a.png</img>\n"})},
+        {"image": "a.png", "prompt": PROMPT, "completion": REPLY},
+        {"image": "a.png", "prompt": PROMPT, "answer": "yes"},
+        {"image": "a.png", "prompt": A["question"], "completion": REPLY},
+        A | {"image": "['a.png', 'a.png']"},
+        without(A, "image") | {"image_1": "a.png", "image_2": None},
+    ],
+)
+def test_the_shapes_that_trainers_share(record):
+    assert said(read(json.dumps(record), "val.jsonl")) == [tuple(A.values())]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        A | {"image": ["a.png", "b.png"]},
+        A | {"image": '["a.png", "b.png"]'},
+        A | {"image_2": "b.png"},
+        {"messages": chat({"image": "a.png"}, {"type": "image_url", "image_url": "b.png"})},
+        {"messages": chat({"image": "a.png"}) + chat({"image": "b.png"})},
+    ],
+)
+def test_several_pictures_are_never_cut_to_one(record):
+    with pytest.raises(PipelineError, match="row 1: the question has 2 pictures"):
+        read(json.dumps(record), "val.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("val.xml", '<?xml version="1.0"?>\n<set><question image="a">Is it?</question></set>'),
+        ("val.txt", "<set>\n<question>Is it?</question></set>"),
+        ("val.jsonl", json.dumps({"messages": chat()})),
+    ],
+)
+def test_a_layout_that_is_not_read_points_to_python(name, content):
+    with pytest.raises(PipelineError, match=r"is not read.* data="):
+        read(content, name)
+
+
+@pytest.mark.parametrize("separator", "|\t")
+@pytest.mark.parametrize(
+    "answers", [['"a" b', "c"], ['"open', "c", "d"], ['"open', "c", 'size 5"'], ["c", '"open']]
+)
+def test_a_quote_that_cannot_be_csvs_is_text(separator, answers):
+    content = "".join(f"a{separator}Is it?{separator}{answer}\n" for answer in answers)
+    assert column(read(content, "val.txt"), "answers") == [[answer] for answer in answers]
+
+
+@pytest.mark.parametrize("name", ["new.json", "new.jsonl"])
+def test_half_an_emoji_is_one_rows_fault(name):
+    records = [A | {"note": "\ud83d"}, A | {"question": "Is it \ud83d?"}]
+    content = json.dumps(records) if name == "new.json" else "\n".join(map(json.dumps, records))
+    Path(name).write_text(content)
+    assert [bool(row.error) for row in Rows(Path(name))] == [False, True]
+    with pytest.raises(PipelineError, match="half a character"):
+        find_data(name).choose()

@@ -144,3 +144,29 @@ def test_scoring_from_python_and_without_torch(two_questions):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "50.00" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("reference", "answer", "expected"),
+    [("2.0", "2", 100), ("-3", "-3.00", 100), ("2.10", "2.1", 0), ("007", "7", 0), ("20", "2", 0)],
+)
+def test_a_whole_number_is_itself_however_it_was_stored(reference, answer, expected):
+    assert summarize(split_of([[reference]]), [answer])["overall"] == expected
+
+
+@pytest.mark.parametrize(
+    ("in_train", "rule", "name", "overall"),
+    [
+        ("wxyz", None, "exact", 100),
+        ("wxyz", "consensus", "consensus", 25),
+        ("wwyz", None, "consensus", 25),
+        ("wwyz", "exact", "exact", 100),
+    ],
+)
+def test_votes_or_alternatives_is_decided_for_the_data_set(in_train, rule, name, overall):
+    def rows(answers):
+        return [{"image": "a", "question": "q", "answers": list(answers)}]
+
+    data = {"train": rows(in_train), "val": rows(["Co", "CO", "c o", "x"])}
+    scores = pipeline.score({1: "x"}, data, rule=rule)
+    assert (scores["rule"], scores["overall"]) == (name, overall)

@@ -81,3 +81,13 @@ def test_predictions_are_scored_and_not_the_answers_beside_them(name):
     records = [dict(zip(rows[0], row, strict=True)) for row in rows[1:]]
     Path(name).write_text(json.dumps(records) if "json" in name else "\n".join(map(",".join, rows)))
     assert pipeline.score(name, "val.csv")["overall"] == 50
+
+
+def test_questions_that_our_models_cannot_take_are_scored_only_if_answered():
+    table([("a", "q", "x"), ("a", "w " * 101, "x"), ("", "q", "x"), ("", "r", "x")])
+    counts = ("overall", "questions", "too_long", "no_picture")
+    ours, theirs = pipeline.score({1: "x", 2: ""}), pipeline.score({1: "x", 2: "x", 3: "y", 4: "y"})
+    assert [ours[key] for key in counts] == [100, 1, 1, 2]
+    assert [theirs[key] for key in counts] == [50, 4, 0, 0]
+    with pytest.raises(PipelineError, match=r"1 missing \(4\)"):
+        pipeline.score({1: "x", 3: "x"})
