@@ -52,8 +52,12 @@ def _pieces(tensors: Mapping[str, Tensor], note: str) -> list[bytes | memoryview
 
     The library's own writers copy everything first, or leave their scratch file after a kill.
     """
-    widest_first = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
-    plain = {name: tensors[name].detach().cpu().contiguous() for name in widest_first}
+    # The format allows no gaps, so tensors of whole cache lines go first. A matrix that is mapped
+    # off one is multiplied by other kernels, which round differently.
+    order = {name: (t.nbytes % 64 > 0, -t.element_size(), name) for name, t in tensors.items()}
+    plain = {
+        k: tensors[k].detach().cpu().contiguous() for k in sorted(order, key=order.__getitem__)
+    }
     metadata = {"note": note, "checksum": quick_hash(plain, note)}
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
