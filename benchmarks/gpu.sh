@@ -3,6 +3,7 @@
 #   benchmarks/gpu.sh fetch [PYTHON]   where there is a network: fill build/wheels, for that version
 #                                      of Python, and build/hub with the pretrained networks (3 GB)
 #   benchmarks/gpu.sh [ARGUMENTS]      on the GPU machine; arguments go to the benchmarks
+#   benchmarks/gpu.sh tests            there, the tests alone
 set -euo pipefail
 cd "$(dirname "$0")/.."
 NETWORKS=(google/siglip-base-patch16-224 facebook/dinov2-base Salesforce/blip-vqa-base
@@ -10,7 +11,9 @@ NETWORKS=(google/siglip-base-patch16-224 facebook/dinov2-base Salesforce/blip-vq
 if [ "${1:-}" = fetch ] || [ "${1:-}" = wheels ]; then
     python3 -m pip download --quiet --dest build/wheels --no-deps --only-binary=:all: \
         --python-version "${2:-3.12}" --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-        msgspec dask distributed locket partd tblib tornado zict
+        dask distributed donfig et-xmlfile google-crc32c httpcore2 httpx2 huggingface-hub locket \
+        msgspec numcodecs openpyxl partd pydicom python-multipart starlette tblib tokenizers \
+        tornado transformers truststore uvicorn xlrd xlsxwriter zarr zict zstandard
     [ "$1" = wheels ] && exit  # without the networks, only the ResNets' parts can run
     exec python3 - "${NETWORKS[@]}" <<'END'
 import sys
@@ -25,6 +28,8 @@ fi
 export PYTHONPATH=$PWD:$PWD/build/site
 status=0
 python3 -m pytest -q tests/test_gpu.py tests/pretrained/test_on_gpu.py || status=$?
+TEST_DEVICE=cuda python3 -m pytest -q --tb=short tests/devices/commands.py || status=$?
+[ "${1:-}" = tests ] && exit $status
 if [ -d build/hub ]; then
     export HF_HUB_CACHE=$PWD/build/hub HF_HUB_OFFLINE=1
     [ $# -gt 0 ] || set -- resnet siglip encoders blip train evaluate finetune
