@@ -12,7 +12,7 @@ if [ "${1:-}" = fetch ] || [ "${1:-}" = wheels ]; then
     python3 -m pip download --quiet --dest build/wheels --no-deps --only-binary=:all: \
         --python-version "${2:-3.12}" --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
         dask distributed donfig et-xmlfile google-crc32c httpcore2 httpx2 huggingface-hub locket \
-        msgspec numcodecs openpyxl partd pydicom python-multipart starlette tblib tokenizers \
+        msgspec numcodecs openpyxl partd pydicom python-multipart starlette tblib \
         tornado transformers truststore uvicorn xlrd xlsxwriter zarr zict zstandard
     [ "$1" = wheels ] && exit  # without the networks, only the ResNets' parts can run
     exec python3 - "${NETWORKS[@]}" <<'END'
