@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from extract.foreign import Cut, Foreign, Item
+from extract.feature_file import FeatureFile, Item, TruncatedRow
 from pipeline.errors import PipelineError
 from pipeline.system.hashes import content_key
 
@@ -21,7 +21,7 @@ MAX_LINE_BYTES = 1 << 28
 FIRST_ROWS = 3  # that say how many channels there are; any one may be cut
 
 
-def open_tsv(path: Path, max_boxes: int) -> Foreign:
+def open_tsv(path: Path, max_boxes: int) -> FeatureFile:
     with closing(_items(path, max_boxes, None)) as items:
         first = list(islice(items, FIRST_ROWS))
     if not first:
@@ -29,7 +29,7 @@ def open_tsv(path: Path, max_boxes: int) -> Foreign:
     widths, problems = [], []
     for item in first:
         try:
-            if isinstance(item, Cut):
+            if isinstance(item, TruncatedRow):
                 raise PipelineError(item.problem)
             widths.append(item.load().shape[1])
         except PipelineError as problem:
@@ -37,10 +37,12 @@ def open_tsv(path: Path, max_boxes: int) -> Foreign:
     if not widths:
         raise problems[0]
     channels = max(widths)
-    return Foreign(channels, max_boxes, None, None, partial(_items, path, max_boxes, channels))
+    return FeatureFile(channels, max_boxes, None, None, partial(_items, path, max_boxes, channels))
 
 
-def _items(path: Path, max_boxes: int, channels: int | None) -> Generator[Item | Cut, None, None]:
+def _items(
+    path: Path, max_boxes: int, channels: int | None
+) -> Generator[Item | TruncatedRow, None, None]:
     with path.open("rb", buffering=1 << 22) as file:
         for number, line in enumerate(iter(partial(file.readline, MAX_LINE_BYTES), b""), 1):
             cells = line.removeprefix(codecs.BOM_UTF8).strip().split(b"\t")
@@ -49,16 +51,18 @@ def _items(path: Path, max_boxes: int, channels: int | None) -> Generator[Item |
                 yield _row(cells, f"{path}, row {number}", max_boxes, channels)
 
 
-def _row(cells: list[bytes], where: str, max_boxes: int, channels: int | None) -> Item | Cut:
+def _row(
+    cells: list[bytes], where: str, max_boxes: int, channels: int | None
+) -> Item | TruncatedRow:
     name = cells[0].decode(errors="backslashreplace").strip()
     if len(cells) not in COLUMN_COUNTS:
-        return Cut(
+        return TruncatedRow(
             name,
             f"{where}: found {len(cells)} tab-separated columns. Bottom-up TSV has 6, or 10 in "
             "LXMERT's layout, ending with num_boxes, boxes and features. Is the file cut short?",
         )
     if not cells[-3].isdigit() or len(cells[-3]) > 9:
-        return Cut(name, f"{where}: num_boxes must be a whole number.")
+        return TruncatedRow(name, f"{where}: num_boxes must be a whole number.")
     boxes = int(cells[-3])
     if not 1 <= boxes <= max_boxes:
         raise PipelineError(
@@ -72,7 +76,7 @@ def _row(cells: list[bytes], where: str, max_boxes: int, channels: int | None) -
         f"{f' of {channels} channels' if channels else ''}. Is the file cut short?"
     )
     if len(text) < 4 * -(-4 * boxes * (channels or 1) // 3):
-        return Cut(name, problem)
+        return TruncatedRow(name, problem)
     return Item(name, content_key(cells[-1]), partial(_decode, text, boxes, channels, problem))
 
 

@@ -34,7 +34,7 @@ def verify(features: str, drop_damaged: bool, as_json: bool) -> None:
     from extract.verification import verify_store
     from pipeline.store.folder import open_folder
     from pipeline.store.layout import MEND
-    from pipeline.store.reader import deep_mend
+    from pipeline.store.reader import checksum_advice
 
     store = open_folder(features)
     result = verify_store(store, drop_damaged)
@@ -44,7 +44,7 @@ def verify(features: str, drop_damaged: bool, as_json: bool) -> None:
         lines.append(f"{result['unfinished']:,} images have no features.")
     if not result["ok"]:
         hidden = any(re.match("shard .* checksum", problem) for problem in result["damaged"])
-        result["mend"] = deep_mend(store) if hidden and not drop_damaged else MEND
+        result["mend"] = checksum_advice(store) if hidden and not drop_damaged else MEND
         lines.append(result["mend"])
     show(result, as_json, "\n".join(lines))
     if not result["ok"]:

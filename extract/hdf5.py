@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from extract.foreign import Foreign, Item
+from extract.feature_file import FeatureFile, Item
 from pipeline.errors import PipelineError
 from pipeline.questions.matching import image_number
 from pipeline.runs.outputs import writing
@@ -24,7 +24,7 @@ BLOCK_BYTES = 16 << 20
 SUFFIXES = (".h5", ".hdf5", ".hdf", "")
 
 
-def open_hdf5(path: Path) -> Foreign:
+def open_hdf5(path: Path) -> FeatureFile:
     try:
         with h5py.File(path, "r") as file:
             count, channels, height, width = file["features"].shape
@@ -47,7 +47,7 @@ def open_hdf5(path: Path) -> Foreign:
                     load = partial(_locations, maps, counts[row] if counts else None)
                     yield Item(names[row], content_key(maps.tobytes()), load)
 
-    return Foreign(channels, height * width, None if counts else (height, width), count, items)
+    return FeatureFile(channels, height * width, None if counts else (height, width), count, items)
 
 
 def _locations(maps: NDArray, count: int | None) -> NDArray:

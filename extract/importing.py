@@ -11,7 +11,7 @@ import torch
 from msgspec import structs
 
 from extract.bottom_up import open_tsv
-from extract.foreign import Cut, Foreign, Item
+from extract.feature_file import FeatureFile, Item, TruncatedRow
 from extract.hdf5 import open_hdf5
 from pipeline.encoders.spec import Import
 from pipeline.errors import PipelineError, examples
@@ -54,20 +54,20 @@ def import_files(
     identity = structs.replace(identities[0], detector=detector)
     with writing(store, Layout.new(identity, None)) as writer:
         _refuse_others(sketches or {like: detector}, _detector(store), str(store), store)
-        had, keys, cut, whole = set(writer.keys), list[str](), list[Cut](), set[str]()
-        for number, (file, foreign) in enumerate(zip(files, opened, strict=True), 1):
-            entries = _stream(file, foreign, writer, cut)
+        had, keys, cut, whole = set(writer.keys), list[str](), list[TruncatedRow](), set[str]()
+        for number, (file, features) in enumerate(zip(files, opened, strict=True), 1):
+            entries = _stream(file, features, writer, cut)
             whole |= entries.keys()
             if number == len(files):
-                _excuse(cut, whole)
+                _check_truncated(cut, whole)
             writer.name(reconcile(entries, writer.index, writer.keys))
             keys += [entry.key for entry in entries.values()]
     skipped = sum(key in had for key in keys)
     return len(keys) - skipped, skipped
 
 
-def _sketch(foreign: Foreign) -> str | None:
-    with closing(foreign.items()) as items:
+def _sketch(features: FeatureFile) -> str | None:
+    with closing(features.items()) as items:
         first = islice(items, SKETCHED_IMAGES)
         return sketch((item.name, item.load()) for item in first if isinstance(item, Item))
 
@@ -93,7 +93,7 @@ def _refuse_others(
             )
 
 
-def _excuse(cut: Sequence[Cut], whole: set[str]) -> None:
+def _check_truncated(cut: Sequence[TruncatedRow], whole: set[str]) -> None:
     for row in cut:
         if row.name not in whole:
             raise PipelineError(row.problem)
@@ -102,11 +102,13 @@ def _excuse(cut: Sequence[Cut], whole: set[str]) -> None:
         say(f"Passed over {len(cut)} cut rows of images that also come whole: {examples(names)}.")
 
 
-def _stream(file: Path, foreign: Foreign, writer: StoreWriter, cut: list[Cut]) -> dict[str, Entry]:
+def _stream(
+    file: Path, features: FeatureFile, writer: StoreWriter, cut: list[TruncatedRow]
+) -> dict[str, Entry]:
     origin, entries = printable(file.resolve()), dict[str, Entry]()
-    with Progress(file.name, foreign.total, "images") as progress:
-        for item in foreign.items():
-            if isinstance(item, Cut):
+    with Progress(file.name, features.total, "images") as progress:
+        for item in features.items():
+            if isinstance(item, TruncatedRow):
                 cut.append(item)
                 if len(cut) > MOST_CUT_ROWS:
                     raise PipelineError(cut[0].problem)

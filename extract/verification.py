@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from pipeline.encoders.spec import Extraction
-from pipeline.store.arrays import declared_rows
 from pipeline.store.catalogue import read_index, read_records, record_name
 from pipeline.store.folder import Folder
 from pipeline.store.layout import GROUP, INDEX, examine_layout, read_layout
+from pipeline.store.metadata import declared_rows
 from pipeline.store.reader import damaged_weights
 
 

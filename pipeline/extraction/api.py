@@ -24,8 +24,19 @@ from pipeline.system.files import printable
 PathLike = str | os.PathLike[str]
 
 
+def _extract_rows(images: Any, **options: Any) -> dict[str, Any]:
+    from pipeline.questions.memory import saved_rows
+
+    with saved_rows(images) as rows:
+        if rows.pictures is None:
+            raise PipelineError(
+                "These rows hold no pictures. Give images= the folder of the files that they name."
+            )
+        return extract(rows.pictures, **options)
+
+
 def extract(
-    images: PathLike | Listing,
+    images: PathLike | Listing | Any,
     features: PathLike = "features.zarr",
     backbone: str | None = None,
     weights: PathLike | None = None,
@@ -46,9 +57,12 @@ def extract(
 ) -> dict[str, Any]:
     """Cache the features of the pictures that are new, and return what `--json` prints.
 
+    `images` is a folder, a Parquet file, or rows that hold pictures, as `data=` takes them.
     A picture that cannot be used is listed under `failed`, and stops nothing. `only` is given the
     pictures' paths from `images`, and returns those to extract.
     """
+    if not isinstance(images, str | os.PathLike | Listing):
+        return _extract_rows(**locals())
     options = {"backbone": backbone, "weights": weights and os.fspath(weights), "stage": stage}
     given = checked(
         options

@@ -1,8 +1,9 @@
 """What a store takes from a sample of the user's own images: int8's scales, and the deep range."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
@@ -13,12 +14,11 @@ from pipeline.encoders.encoder import resnet
 from pipeline.encoders.resnet.int8 import calibrate
 from pipeline.encoders.spec import PIXEL_RULES, Extraction, Range, range_text
 from pipeline.errors import PipelineError, examples
-from pipeline.pictures.decoding import Job
 from pipeline.pictures.depth import fits, range_for, span_of
-from pipeline.pictures.images import BadImageError, Traits, deep_values, pixels_of
+from pipeline.pictures.images import BadImageError, deep_values, pixels_of
 from pipeline.pictures.listing import Listing
 from pipeline.pictures.sources import Reader, Source
-from pipeline.store.scan import identify
+from pipeline.store.scan import Seen, identify
 from pipeline.store.writer import StoreWriter
 from pipeline.system.console import say
 from pipeline.system.files import printable
@@ -30,9 +30,9 @@ Result = TypeVar("Result")
 
 
 def calibration_for(found: Listing, spec: Extraction, weights: Tensors) -> tuple[float, ...]:
-    jobs = [Job(*pair) for pair in found.files.items()]
-    random.Random(0).shuffle(jobs)
-    pixels = list(_sample(jobs, INT8_SAMPLE, lambda content: pixels_of(content, spec)).values())
+    files = list(found.files.items())
+    random.Random(0).shuffle(files)
+    pixels = list(_sample(files, INT8_SAMPLE, lambda content: pixels_of(content, spec)).values())
     if not pixels:
         raise PipelineError(
             f"No image under {printable(found.folder)} can be decoded to calibrate int8 on."
@@ -41,26 +41,28 @@ def calibration_for(found: Listing, spec: Extraction, weights: Tensors) -> tuple
     return calibrate(resnet(spec, weights), torch.from_numpy(np.stack(pixels)))
 
 
-def settle_pixels(
-    spec: Extraction, new: Sequence[tuple[Job, Traits]], writer: StoreWriter
+def record_pixel_settings(
+    spec: Extraction, files: Mapping[str, Source], new: Mapping[str, Seen], writer: StoreWriter
 ) -> Extraction:
     """Record the range that was asked for, or else choose one when the first deep pictures come."""
     recorded = writer.layout.identity
     assert isinstance(recorded, Extraction)
     if spec.pixel_rules == 1:
         return spec
-    if surplus := [job.name for job, traits in new if traits.surplus]:
+    traits = [one.traits for one in new.values()]
+    if surplus := [name for name, one in new.items() if one.traits.surplus]:
         say(f"Only the first three channels are used of {examples(surplus, 3)}.")
-    window = spec.window or ("file" if any(traits.windowed for _, traits in new) else None)
-    deep = [job for job, traits in new if traits.deep or (traits.windowed and window == "range")]
-    spans = _spans(deep, spec.pixel_rules)
+    window = spec.window or ("file" if any(one.windowed for one in traits) else None)
+    ranged = window == "range"
+    deep = {n: one for n, one in new.items() if one.traits.deep or (ranged and one.traits.windowed)}
+    spans = _spans(files, deep, spec.pixel_rules)
     whole = spec.range or (range_for(list(spans.values())) if spans else None)
     settled = structs.replace(
         recorded,
         range=whole,
         window=window,
-        managed=recorded.managed or any(traits.managed for _, traits in new),
-        needs_rules_3=recorded.needs_rules_3 or any(traits.needs_rules_3 for _, traits in new),
+        managed=recorded.managed or any(one.managed for one in traits),
+        needs_rules_3=recorded.needs_rules_3 or any(one.needs_rules_3 for one in traits),
     )
     if settled != recorded:
         writer.amend(settled)
@@ -81,28 +83,26 @@ def settle_pixels(
 
 def range_of(files: Mapping[str, Source]) -> Range | None:
     """What a new store of just these pictures would choose. It reads them all."""
-    seen, _ = identify(files, {})
-    deep = {one.key: Job(n, files[n], one.key) for n, one in seen.items() if one.traits.deep}
-    spans = _spans(deep.values(), PIXEL_RULES)
+    deep = {name: one for name, one in identify(files, {})[0].items() if one.traits.deep}
+    spans = _spans(files, deep, PIXEL_RULES)
     return range_for(list(spans.values())) if spans else None
 
 
-def _spans(deep: Iterable[Job], rules: int) -> dict[str, Range | None]:
-    jobs = sorted(deep, key=lambda job: job.key)  # so that names do not choose the sample
-    return _sample(jobs, RANGE_SAMPLE, lambda content: span_of(deep_values(content, rules)))
+def _spans(
+    files: Mapping[str, Source], deep: Mapping[str, Seen], rules: int
+) -> dict[str, Range | None]:
+    names = {one.key: name for name, one in deep.items()}  # so that content chooses the sample
+    ordered = [(names[key], files[names[key]]) for key in sorted(names)]
+    return _sample(ordered, RANGE_SAMPLE, lambda content: span_of(deep_values(content, rules)))
 
 
-def _sample(jobs: Sequence[Job], count: int, use: Callable[[bytes], Result]) -> dict[str, Result]:
+def _sample(
+    files: Sequence[tuple[str, Source]], count: int, use: Callable[[bytes], Result]
+) -> dict[str, Result]:
     """By name, from the first pictures that can be used. Extraction reports the others."""
-    results, reader, start = dict[str, Result](), Reader(), 0
-    while len(results) < count and start < len(jobs):
-        some = jobs[start : start + count - len(results)]
-        start += len(some)
-        for name, source in sorted(_sources(some), key=lambda pair: pair[1]):  # a table's in order
+    results, reader, waiting = dict[str, Result](), Reader(), iter(files)
+    while some := list(islice(waiting, count - len(results))):
+        for name, source in sorted(some, key=lambda pair: pair[1]):  # a table's in order
             with suppress(BadImageError):
                 results[name] = use(reader.read(source))
     return results
-
-
-def _sources(jobs: Sequence[Job]) -> Iterator[tuple[str, Source]]:
-    return ((job.name, job.source) for job in jobs if isinstance(job.source, Source))

@@ -23,11 +23,11 @@ from pipeline.errors import PipelineError, examples
 from pipeline.extraction.compute import coded, finite_keys
 from pipeline.pictures.decoding import Job, decode_batch, main_hidden
 from pipeline.pictures.sources import Reader
-from pipeline.store.arrays import rows_of, write_shard
 from pipeline.store.catalogue import Record
 from pipeline.store.folder import Folder, open_folder
 from pipeline.store.layout import Layout, is_store
 from pipeline.store.reader import stored_weights
+from pipeline.store.shards import rows_of, write_shard
 from pipeline.store.writer import StoreWriter
 from pipeline.system.console import Progress, say
 from pipeline.system.devices import choose_device, claim_device

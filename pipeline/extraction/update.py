@@ -14,7 +14,7 @@ from pipeline.encoders.encoder import Encoder, native_precision
 from pipeline.encoders.spec import Extraction, Range
 from pipeline.errors import PipelineError, examples
 from pipeline.extraction import naming
-from pipeline.extraction.calibration import settle_pixels
+from pipeline.extraction.calibration import record_pixel_settings
 from pipeline.extraction.compute import compute_here
 from pipeline.extraction.plan import made_with
 from pipeline.pictures.decoding import Job
@@ -74,7 +74,9 @@ def extract_folder(
         new = {path: one.key for path, one in seen.items() if one.key not in writer.keys}
         one_path = {key: path for path, key in reversed(new.items())}  # copies share a row
         jobs = [Job(p, found.files[p], key) for p, key in new.items() if one_path[key] == p]
-        spec = settle_pixels(spec, [(job, seen[job.name].traits) for job in jobs], writer)
+        spec = record_pixel_settings(
+            spec, found.files, {j.name: seen[j.name] for j in jobs}, writer
+        )
         names = _name(seen, folder, named, writer)
         reasons, seconds = dict[str, str](), 0.0
         if jobs:

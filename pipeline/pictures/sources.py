@@ -50,11 +50,6 @@ def source_of(origin: str | Path, name: str) -> Source:
     return Source(path, int(cell[2]), int(cell[3] or 0)) if cell else Source(path)
 
 
-def read_picture(origin: str | Path, name: str) -> bytes:
-    """The bytes behind one of a store's names. For many of a table's, use one `Reader`."""
-    return Reader().read(source_of(origin, name))
-
-
 def read_image(path: Path) -> bytes:
     try:
         status = path.stat()

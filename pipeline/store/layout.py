@@ -13,7 +13,7 @@ from pipeline.system.hashes import json_hash
 FORMAT = 2
 MAX_SHARD_ROWS = 256
 MAX_SHARD_BYTES = 64 << 20
-GROUP, SPARE = "zarr.json", "layout.json"  # the same content, so that either mends the other
+GROUP, GROUP_COPY = "zarr.json", "layout.json"  # the same content, so that either mends the other
 INDEX, RECORDS = "index.parquet", "shards"
 WEIGHTS, TEXT = "backbone.safetensors", "text.safetensors"
 DERIVED = "derived"  # caches that anyone may add to, and that can always be deleted
@@ -57,7 +57,7 @@ def row_bytes(identity: Identity) -> int:
 
 def is_store(store: Folder) -> bool:
     present = store.listing()
-    return GROUP in present or (SPARE in present and INDEX in present)
+    return GROUP in present or (GROUP_COPY in present and INDEX in present)
 
 
 def holds_features(store: Folder) -> bool:
@@ -76,7 +76,7 @@ def examine_layout(store: Folder) -> tuple[Layout, list[str]]:
             f"There is no feature store at {store}. Make one with `pipeline extract --images DIR`, "
             "or name yours with --features."
         )
-    main, spare = _parse(store, GROUP), _parse(store, SPARE)
+    main, spare = _parse(store, GROUP), _parse(store, GROUP_COPY)
     if spare and spare.format > 1 and (main is None or main.format == 1):
         return spare, [GROUP]
     if main is None:
@@ -84,7 +84,7 @@ def examine_layout(store: Folder) -> tuple[Layout, list[str]]:
             f"{store}/{GROUP} is damaged, or is not from this pipeline. Restore it from a backup, "
             "or extract into a new --features path."
         )
-    return main, [SPARE] if main.format > 1 and spare is None else []
+    return main, [GROUP_COPY] if main.format > 1 and spare is None else []
 
 
 def _parse(store: Folder, name: str) -> Layout | None:
@@ -97,7 +97,7 @@ def _parse(store: Folder, name: str) -> Layout | None:
             raise PipelineError(
                 f"{store} has store format {described['format']}, and this release reads up to "
                 f"{FORMAT}. Upgrade vqa-pipeline."
-                + f" If {GROUP} was changed by accident, copy {SPARE} over it."
+                + f" If {GROUP} was changed by accident, copy {GROUP_COPY} over it."
                 * changed
             )
         if changed or (group["zarr_format"], group["node_type"]) != (3, "group"):
@@ -118,5 +118,5 @@ def write_layout(store: Folder, layout: Layout) -> None:
     described = json.loads(json.dumps(msgspec.to_builtins(layout)))
     attributes = {"pipeline": described | {"checksum": json_hash(described)}}
     zarr.create_group(files := dict[str, Any](), attributes=attributes)
-    for name in (SPARE, GROUP):
+    for name in (GROUP_COPY, GROUP):
         store.write(name, files[GROUP].to_bytes())

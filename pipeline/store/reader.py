@@ -152,7 +152,7 @@ class FeatureStore:
         if damaged:
             raise PipelineError(
                 f"The store {self.path} is damaged: cannot read shard {examples(damaged)}. "
-                + deep_mend(self.folder)
+                + checksum_advice(self.folder)
             )
         (codes, *ranges), most = map(torch.from_numpy, arrays), max(counts)
         mask = None if min(counts) == most else torch.arange(most) < torch.tensor(counts)[:, None]
@@ -175,7 +175,7 @@ def _text(image: Name) -> str:
     return str(operator.index(image))
 
 
-def deep_mend(store: Folder) -> str:
+def checksum_advice(store: Folder) -> str:
     """For damage that leaves a file's size as it was, which `extract` does not look for."""
     return (
         f"To mend it, run `pipeline verify --drop-damaged --features {quoted(store)}`, "

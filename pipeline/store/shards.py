@@ -1,13 +1,14 @@
-"""Reading rows out of shards. zarr takes 30 times as long for a batch, and reads a lost chunk as
-zeros, which look like features.
+"""The files of a shard, as Zarr's sharding codec lays them out.
 
 Each image is one zstd frame and its CRC-32C. A file ends with every image's offset and length,
-and their CRC-32C.
+and their CRC-32C. zarr itself takes twice the CPU to write them, on one thread that a GPU would
+wait for, and 30 times as much to read a batch. It also reads a lost chunk as zeros.
 """
 
+import hashlib
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -18,16 +19,20 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
+from pipeline.store.catalogue import Record
+from pipeline.store.coding import Coded
 from pipeline.store.folder import Folder
 from pipeline.store.layout import Layout
 from pipeline.system.threads import cores
 
+Row = tuple[str, list[NDArray]]  # a key, and its part of each array
 Wanted = list[tuple[int, NDArray]]  # positions in a shard, and where each image is to go
 
 REMOTE_READERS = 32
 ROWS_A_THREAD = 8  # on a disk, fewer are not worth waking a thread for
 LONGEST_RUN = 16  # neighbouring rows fetched in one request
 KEPT_BYTES = 128 << 20  # of remote `ranges`: they are small, yet would be half of all requests
+ABSENT = 2**64 - 1
 DAMAGE = (FileNotFoundError, LookupError, ValueError, zstandard.ZstdError)
 
 
@@ -39,11 +44,38 @@ class _Codec(threading.local):
 _codec = _Codec()
 
 
+def _checksum(content: bytes) -> bytes:
+    return int(google_crc32c.value(content)).to_bytes(4, "little")
+
+
 def _checked(content: bytes) -> bytes:
-    body = content[:-4]
-    if not body or google_crc32c.value(body) != int.from_bytes(content[-4:], "little"):
+    if not (body := content[:-4]) or _checksum(body) != content[-4:]:
         raise ValueError("wrong checksum")
     return body
+
+
+def rows_of(keys: Sequence[str], coded: Coded) -> Iterator[Row]:
+    arrays = [part.numpy() for part in coded if part is not None]
+    return ((key, [array[position] for array in arrays]) for position, key in enumerate(keys))
+
+
+def write_shard(folder: Folder, layout: Layout, shard: int, rows: Sequence[Row]) -> Record:
+    """Each file is replaced whole, so this is safe to run twice. It counts once it is recorded."""
+    first, files, compressor = shard * layout.shard_rows, {}, zstandard.ZstdCompressor(level=1)
+    arrays = zip(layout.arrays.values(), layout.shard_files(shard), strict=True)
+    for part, ((dtype, shape), name) in enumerate(arrays):
+        spans, pieces, end = np.full((layout.shard_rows, 2), ABSENT, "<u8"), [], 0
+        for position, (_, parts) in enumerate(rows):
+            image = np.zeros(shape, dtype)
+            image[: len(parts[part])] = parts[part]  # a list of boxes may be shorter
+            pieces += [frame := compressor.compress(image.data), _checksum(frame)]
+            spans[position] = end, len(frame) + 4
+            end += len(frame) + 4
+        content = b"".join([*pieces, spans.tobytes(), _checksum(spans.tobytes())])
+        folder.write(name, content)
+        files[name] = len(content), hashlib.sha256(content).hexdigest()
+    keys, locations = [key for key, _ in rows], [len(parts[0]) for _, parts in rows]
+    return Record(keys, list(range(first, first + len(rows))), locations, files)
 
 
 @cache

@@ -10,7 +10,6 @@ from msgspec import structs
 from pipeline.encoders.spec import Identity, describe
 from pipeline.errors import OtherStoreError, PipelineError, differences, examples
 from pipeline.store import catalogue
-from pipeline.store.arrays import Row, declare_rows, declared_rows, rows_of, write_shard
 from pipeline.store.catalogue import Entry, Record
 from pipeline.store.coding import Coded
 from pipeline.store.folder import Folder
@@ -27,6 +26,8 @@ from pipeline.store.layout import (
     is_store,
     write_layout,
 )
+from pipeline.store.metadata import declare_rows, declared_rows
+from pipeline.store.shards import Row, rows_of, write_shard
 from pipeline.system.console import say
 from pipeline.system.files import PARTIAL
 
@@ -35,7 +36,7 @@ WRITERS = 4  # shards under way at once; only a GPU fills them faster than one t
 HASHED_BYTES = 128 << 20
 
 
-def _settle(folder: Folder, wanted: Layout) -> Layout:
+def _layout_to_use(folder: Folder, wanted: Layout) -> Layout:
     """The layout to write with: the store's own, unless it has no features yet."""
     if not is_store(folder):
         catalogue.write_index(folder, {})
@@ -87,7 +88,7 @@ def writing(folder: Folder, layout: Layout) -> Iterator["StoreWriter"]:
             "Choose a new or empty folder with --features."
         )
     with folder.locked(), ThreadPoolExecutor(WRITERS) as pool:
-        existing = _settle(folder, layout)
+        existing = _layout_to_use(folder, layout)
         writer = StoreWriter(folder, existing, pool)
         try:
             yield writer

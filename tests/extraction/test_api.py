@@ -11,9 +11,19 @@ from safetensors.torch import save_file
 from pipeline import FeatureStore, PipelineError, extract
 from pipeline.encoders.resnet.weights import load_weights
 from pipeline.extraction import cluster
-from tests.support.project import TINY, ok, refused, write_pictures
+from tests.support.project import TINY, ok, picture, refused, write_pictures
 
 SMALL = {"backbone": "resnet18", "weights": "random", "stage": 2, "size": 32}
+
+
+def test_pictures_held_in_rows_are_extracted_once():
+    rows = [{"image": picture(seed), "question": "Why?", "answer": "no"} for seed in range(3)]
+    assert [extract(rows[:count], **SMALL)["extracted"] for count in (2, 3)] == [2, 1]
+    store = FeatureStore("features.zarr")
+    assert len(store) == 3
+    store.check_current(store.images)
+    with pytest.raises(PipelineError, match="hold no pictures"):
+        extract([{"image": "a.png", "question": "Why?"}], **SMALL)
 
 
 def test_it_returns_failures_takes_a_choice_and_leaves_the_process_alone(capsys, request):

@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from pipeline import FeatureStore
 from pipeline.errors import PipelineError
 from pipeline.pictures import embedded
-from pipeline.pictures.sources import Reader, Source, read_picture
+from pipeline.pictures.sources import Reader, Source
 from pipeline.store import scan
 from pipeline.system.hashes import content_key
+from tests.extraction.test_naming import read_picture
 from tests.pictures.test_images import saved
 from tests.support.project import TINY, invoke, ok, picture, relative_error, write_pictures
 

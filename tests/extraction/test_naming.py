@@ -5,9 +5,13 @@ from pathlib import Path
 import pytest
 
 from pipeline import FeatureStore
-from pipeline.pictures.sources import read_picture
+from pipeline.pictures.sources import Reader, source_of
 from pipeline.system.hashes import content_key
 from tests.support.project import TINY, ok, picture, refused, write_pictures
+
+
+def read_picture(origin, name):
+    return Reader().read(source_of(origin, name))
 
 
 def extract(folder):

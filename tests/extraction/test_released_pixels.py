@@ -36,7 +36,7 @@ def test_an_old_run_gets_new_stores_with_its_own_pixels():
     save_file(weights, "w.safetensors")
     ok("extract", *NETWORK, "--features", "plain.zarr")
     ok("eval", "--features", "plain.zarr")  # its pictures are the same under both rules
-    deep, score = (*NETWORK, "--images", "deep"), ("eval", "--run", "runs/deep", "--features")
+    deep, score = ("--images", "deep", *NETWORK[2:]), ("eval", "--run", "runs/deep", "--features")
     ok("extract", *deep, "--features", "new.zarr")
     assert "--like RUN" in refused(*score, "new.zarr")
     ok("extract", "--images", "deep", "--like", "runs/deep", "--features", "like.zarr")

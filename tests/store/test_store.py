@@ -169,7 +169,7 @@ def test_a_changed_description_is_noticed_and_mended(sharded):
         assert group.read_text() == text
 
 
-OTHERS = [layout.INDEX, layout.WEIGHTS, layout.GROUP, layout.SPARE, "features/zarr.json"]
+OTHERS = [layout.INDEX, layout.WEIGHTS, layout.GROUP, layout.GROUP_COPY, "features/zarr.json"]
 
 
 @pytest.mark.parametrize("file", [*OTHERS, "shards/00000001.parquet"])

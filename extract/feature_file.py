@@ -12,16 +12,16 @@ class Item(NamedTuple):
     load: Callable[[], NDArray]  # (K, C); not needed for content that the store has
 
 
-class Cut(NamedTuple):
+class TruncatedRow(NamedTuple):
     """A row that breaks off. A writer that was stopped and restarted repeats it, whole."""
 
     name: str
     problem: str
 
 
-class Foreign(NamedTuple):
+class FeatureFile(NamedTuple):
     channels: int
     locations: int
     grid: tuple[int, int] | None
     total: int | None  # of images, where known without reading them
-    items: Callable[[], Generator[Item | Cut, None, None]]
+    items: Callable[[], Generator[Item | TruncatedRow, None, None]]
