@@ -15,12 +15,12 @@ from pipeline.errors import PipelineError
 from pipeline.extraction.request import Request, checked
 from pipeline.runs.evaluation import Evaluation, evaluate_on
 from pipeline.runs.folder import Run
-from pipeline.runs.manifest import checksum
 from pipeline.runs.predictor import TrainedRun
 from pipeline.scoring.intervals import paired_difference
 from pipeline.settings import Asked
 from pipeline.system.console import say, silenced
 from pipeline.system.devices import claim_device
+from pipeline.system.hashes import json_hash
 from pipeline.training.defaults import unused, unused_in_attention
 from pipeline.training.distributed import Ranks
 from pipeline.training.finetune import check_tuning, tuning_job
@@ -111,7 +111,9 @@ class Ablation:
     def _store(self, variant: Variant) -> Any:
         if variant.features or not variant.encoder:
             return variant.features
-        name = f"{variant.encoder.get('backbone', 'resnet50')}-{checksum(variant.encoder)[:8]}.zarr"
+        name = (
+            f"{variant.encoder.get('backbone', 'resnet50')}-{json_hash(variant.encoder)[:8]}.zarr"
+        )
         return str(self._folder / name)
 
     def _job(self, variant: Variant, path: Path, asked: Asked) -> Job:

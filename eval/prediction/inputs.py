@@ -43,15 +43,17 @@ def table_path(data: str, columns: str | None) -> Path:
 class Table:
     """A user's own rows."""
 
-    def __init__(self, path: Path, columns: str | None, remembered: Mapping[str, str]) -> None:
+    def __init__(
+        self, path: Path, columns: str | None, remembered: Mapping[str, str], earlier: bool
+    ) -> None:
         self._path, self._stamp = path, file_stamp(path)
         *tried, chosen = [parse_columns(columns)] if columns else _likely_columns(path, remembered)
         for guess in tried:
             with suppress(PipelineError):
-                self._rows, chosen = Rows(path, columns_for(path, guess)), guess
+                self._rows, chosen = Rows(path, columns_for(path, guess), earlier), guess
                 break
         else:
-            self._rows = Rows(path, columns_for(path, chosen))
+            self._rows = Rows(path, columns_for(path, chosen), earlier)
         self.names = self._rows.names
         self._split_column = next(iter(find_fields(self.names, chosen).get("split", ())), "")
         self._split = split_in(path.stem) or split_in(path.absolute().parent.name)

@@ -20,6 +20,7 @@ from pipeline.runs.arguments import checked
 from pipeline.runs.explanation import Outcome
 from pipeline.runs.manifest import encode
 from pipeline.runs.outputs import check_output, writing
+from pipeline.runs.own_data import reads_as_earlier
 from pipeline.runs.predictor import TrainedRun
 from pipeline.system.console import Progress, say
 from pipeline.system.hashes import json_hash
@@ -48,7 +49,10 @@ def predict_table(
     model, listing = loaded(run, min_confidence, trust_code, device), find_images(images)
     model.specs  # noqa: B018 (it refuses a run that cannot see pictures)
     remembered, pictures = model.members[0][0].manifest.columns, Pictures(listing)
-    rows = Table(source, columns, remembered) if source else EveryPicture(listing, questions)
+    earlier = source is not None and reads_as_earlier(model.members[0][0], source)
+    rows = (
+        Table(source, columns, remembered, earlier) if source else EveryPicture(listing, questions)
+    )
     cells = partial(Outcome.as_row, min_confidence=min_confidence, calibrated=model.calibrated)
     names = _output_names(rows.names, [*cells(Outcome())])
     writers.check_size(output, len(rows), names)

@@ -6,7 +6,6 @@ import click
 
 from pipeline.cli import options
 from pipeline.errors import examples
-from pipeline.system.files import printable
 
 FIRST_ROWS = 3
 
@@ -29,7 +28,7 @@ def data(
     from pipeline.questions.overview import overview
 
     result = overview(find_data(data, (), columns, answer_keys), FIRST_ROWS)
-    return options.show(result, as_json, printable(_as_text(result)))
+    return options.show(result, as_json, _as_text(result))
 
 
 def _as_text(result: dict[str, Any]) -> str:

@@ -68,7 +68,9 @@ questions = together(
 
 def show(result: dict[str, Any], as_json: bool, text: str) -> dict[str, Any]:
     """Print a command's result, and return it for a caller such as `demo`."""
-    click.echo(json.dumps(result) if as_json else text)
+    from pipeline.system.console import escaped
+
+    click.echo(json.dumps(result) if as_json else escaped(text))
     return result
 
 

@@ -26,10 +26,11 @@ from pipeline.questions.batches import Reading
 from pipeline.questions.cells import BASE64
 from pipeline.questions.fields import parse_columns
 from pipeline.questions.matching import CONTENT
-from pipeline.questions.parquet import arrow_records, content_key
+from pipeline.questions.parquet import arrow_records
 from pipeline.questions.records import EXTENSIONS
 from pipeline.questions.sources import extension
 from pipeline.questions.splits import split_in, split_name
+from pipeline.system.hashes import content_key
 
 ROWS, PICTURES = "rows-from-python", "pictures"
 ROWS_AT_ONCE = 64

@@ -1,6 +1,5 @@
 """Parquet, as Hugging Face's `datasets` writes it too: with pictures inside, and class labels."""
 
-import hashlib
 from collections.abc import Iterator
 from itertools import islice, repeat
 from pathlib import Path
@@ -12,6 +11,7 @@ from pipeline.errors import PipelineError
 from pipeline.questions.batches import Batch, Reading
 from pipeline.questions.cells import Embedded
 from pipeline.questions.sources import decode_json, opened
+from pipeline.system.hashes import content_key
 
 PICTURES_AT_ONCE = 8
 BUFFER_BYTES = 1 << 20  # without a buffer, a whole row group's pictures are read at once
@@ -58,11 +58,6 @@ def arrow_records(batch: Any, schema: Any) -> list[dict[str, Any]]:
     labels = _class_labels(schema)
     columns = {name: _cells(batch[name], labels.get(name)) for name in batch.schema.names}
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-
-
-def content_key(content: bytes) -> str:
-    """As a store knows the picture."""
-    return hashlib.sha256(content).hexdigest()[:32]
 
 
 def _cells(column: Any, classes: list[str] | None, spelt: bool = True) -> list[Any]:

@@ -43,8 +43,10 @@ def columns_for(path: Path, columns: Columns) -> dict[str, str]:
 class Rows:
     """Opening reads the file through once, so that a fault of the whole file shows at once."""
 
-    def __init__(self, path: Path, columns: str | Mapping[str, object] | None = None) -> None:
-        self._path, self._reading = path, Reading(parse_columns(columns), "all")
+    def __init__(
+        self, path: Path, columns: str | Mapping[str, object] | None = None, earlier: bool = False
+    ) -> None:
+        self._path, self._reading = path, Reading(parse_columns(columns), "all", earlier=earlier)
         names: dict[str, None] = {}
         self._count = 0
         for batch in read_batches(path, Reading(self._reading.columns, "glance")):
@@ -62,7 +64,7 @@ class Rows:
     def __iter__(self) -> Iterator[Row]:
         folder, empty = picture_folder(self._path), dict.fromkeys(self.names)
         for batch in read_batches(self._path, self._reading):
-            sheet = Sheet(self._path, batch, self._fields)
+            sheet = Sheet(self._path, batch, self._fields, self._reading.earlier)
             images, questions = sheet.images(folder), sheet.questions()
             for at, choices in enumerate(sheet.choices()):
                 error = batch.problems.get(at) or question_problem(questions[at])

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError
+from pipeline.questions.memory import saved_rows
 from pipeline.report import analysis, baselines, confidence
 from pipeline.report.gallery import gallery
 from pipeline.report.page import is_earlier_report, render
@@ -28,6 +29,7 @@ def report(
     split: str | None = None,
     data: Any = None,
     columns: str | Mapping[str, str] | None = None,
+    answer_keys: str | None = None,
     features: PathLike | Sequence[PathLike] | None = None,
     images: PathLike | None = None,
     output: PathLike | None = None,
@@ -41,10 +43,10 @@ def report(
     _checked_path(opened, output)
     if images is not None and not Path(images).exists():
         raise PipelineError(f"There is no {images}. Give --images the folder of the pictures.")
-    stores, options = addresses(features), (columns, skip_missing, trust_code)
-    with borrowed():
+    stores, options = addresses(features), (columns, skip_missing, trust_code, answer_keys)
+    with saved_rows(data, columns, pictures=False) as rows, borrowed():
         chosen = claim_device(device)
-        done = [evaluate_run(run, split, data, stores, chosen, *options) for run in opened]
+        done = [evaluate_run(run, split, rows.data, stores, chosen, *options) for run in opened]
         done = analysis.comparable(done)
         baseline, why_none = None, "It was left out with --skip-baseline."
         try:
@@ -69,6 +71,7 @@ def write_report(
         "report": str(path),
         **analysis.summary(done),
         **baselines.figures(done, baseline),
+        "calibrated": done.model.calibrated,
         "calibration_error": confidence.calibration_error(done.confidence, done.scores),
         "coverage": confidence.coverage(done.confidence, done.scores),
         "runs": analysis.compare(evaluations),

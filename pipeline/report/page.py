@@ -78,11 +78,16 @@ def render(
         tables=tables,
         charts=_charts(tables, evaluations),
         gallery=cards,
+        figure=_figure(done),
         settings=settings,
         gradient=GRADIENT,
         looks=done.run.manifest.model.image,
         why_no_baseline=why_no_baseline,
     )
+
+
+def _figure(done: Evaluation) -> str:
+    return "confidence" if done.model.calibrated else "uncalibrated probability"
 
 
 def _tables(result: dict[str, Any], done: Evaluation) -> dict[str, Table]:
@@ -100,15 +105,16 @@ def _tables(result: dict[str, Any], done: Evaluation) -> dict[str, Table]:
         (run["run"], run["overall"], *(run["difference"] or dict.fromkeys("abc")).values())
         for run in result["runs"]
     ]
+    figure = _figure(done)
     tables = {
         "baselines": Table(("Answers from", "Accuracy"), scores),
         "comparison": Table(("Run", "Accuracy", "Difference", "95% from", "to"), runs),
         "coverage": Table(
-            ("Min. confidence", "Questions", "Answered, %", "Accuracy"),
+            (f"Min. {figure}", "Questions", "Answered, %", "Accuracy"),
             [tuple(row.values()) for row in result["coverage"]],
         ),
         "calibration": Table(
-            ("Confidence", "Questions", "Mean, %", "Accuracy"),
+            (figure.capitalize(), "Questions", "Mean, %", "Accuracy"),
             reliability(done.confidence, done.scores),
         ),
         "confusions": Table(("Expected", "Answered", "Times"), confusions(done)),
@@ -137,5 +143,7 @@ def _charts(tables: dict[str, Table], evaluations: Sequence[Evaluation]) -> dict
         "loss": chart(curves["loss"], "Epoch", "Training loss"),
         "val": chart(curves["val_accuracy"], "Epoch", "Validation accuracy"),
         "coverage": chart(covered, "Questions answered, %", "Accuracy"),
-        "calibration": chart(measured | ideal, "Confidence, %", "Accuracy"),
+        "calibration": chart(
+            measured | ideal, f"{_figure(evaluations[0]).capitalize()}, %", "Accuracy"
+        ),
     }

@@ -1,7 +1,5 @@
 """run.json, in every format that has been released."""
 
-import hashlib
-import json
 import os
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +11,9 @@ from pipeline.errors import PipelineError
 from pipeline.questions.choices import EARLIER
 from pipeline.settings import AttentionSettings, ModelSettings, Recipe
 from pipeline.system.files import from_printable, printable, relative_path
+from pipeline.system.hashes import json_hash
 
+checksum = json_hash
 FORMAT = 4
 
 
@@ -90,11 +90,7 @@ class Average(msgspec.Struct, frozen=True, kw_only=True):
 
 def encode(manifest: Manifest | Average) -> dict[str, Any]:
     described = msgspec.to_builtins(manifest)
-    return described | {"checksum": checksum(described)}
-
-
-def checksum(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+    return described | {"checksum": json_hash(described)}
 
 
 def decode(described: dict[str, Any], path: Path) -> Manifest | Average:
@@ -105,7 +101,7 @@ def decode(described: dict[str, Any], path: Path) -> Manifest | Average:
             f"{FORMAT}. Upgrade vqa-pipeline."
         )
     if described["format"] >= 3 or "checksum" in described:
-        if described.pop("checksum") != checksum(described):
+        if described.pop("checksum") != json_hash(described):
             raise ValueError("it fails its checksum")
     else:
         described = _to_format_3(described)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -59,6 +60,17 @@ def find_questions(
                 found.fields(source)
             return found
     return find_data(data, store.folders(), columns, keys, remembered)
+
+
+def reads_as_earlier(run: Saved, path: Path) -> bool:
+    """Whether the file is of the data set that a run of formats 1 to 3 was trained on."""
+    has = run.manifest
+    if has.answer_keys == EARLIER and has.data:
+        given = [(split, link.follow(run.path)) for split, link in has.data]
+        with suppress(PipelineError), silenced():
+            sources = find_data(given, (), has.columns, remembered=EARLIER).sources
+            return any(source.path.samefile(path) for source in sources)
+    return False
 
 
 def _is_own(run: Run, store: Pictures, found: DataSet) -> bool:

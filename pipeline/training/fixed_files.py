@@ -26,12 +26,12 @@ from pipeline.runs.folder import (
     Run,
 )
 from pipeline.runs.frozen import Sentences
-from pipeline.runs.manifest import checksum
 from pipeline.runs.priors import prior_class
 from pipeline.runs.splits import Splits
 from pipeline.settings import ModelSettings, Recipe
 from pipeline.system.console import say
 from pipeline.system.files import link_or_copy, write_json
+from pipeline.system.hashes import json_hash
 from pipeline.system.tensors import Tensors, load_tensors, quick_hash, save_tensors
 from pipeline.text.sentences import load_sentence_encoder
 from pipeline.text.vocabulary import Vocabulary
@@ -83,7 +83,7 @@ class FixedFiles:
     def _write_vocabulary(self) -> dict[str, Any]:
         described = {"words": self._vocabulary.words, "answers": self._vocabulary.answers}
         write_json(self._path / VOCABULARY, described)
-        return {"vocabulary_hash": checksum(described)}
+        return {"vocabulary_hash": json_hash(described)}
 
     def _write_vectors(self) -> dict[str, Any]:
         vocabulary, light = self._vocabulary, self._model.model == "light"

@@ -13,7 +13,7 @@ from pipeline.questions.cells import parse_choices
 from pipeline.questions.choices import EARLIER
 from pipeline.questions.discovery import find_data
 from pipeline.runs.folder import Run
-from pipeline.runs.manifest import checksum
+from pipeline.system.hashes import json_hash
 from tests.support.project import COLORS, SMALL, ok, refused
 
 WORDS = ["red", "green", "blue", "yellow"]
@@ -171,7 +171,7 @@ def test_a_run_of_format_3_keeps_the_reading_that_it_was_trained_with(numbered):
     described = json.loads((file := Path("runs/default/run.json")).read_text()) | {"format": 3}
     for key in ("checksum", "answer_keys", "training_hash"):
         del described[key]
-    file.write_text(json.dumps(described | {"checksum": checksum(described)}))
+    file.write_text(json.dumps(described | {"checksum": json_hash(described)}))
     assert ok("eval")["overall"] == 100
     assert len(ok(*train, 2)["epochs"]) == 2
     assert Run(Path("runs/default")).manifest.answer_keys == EARLIER

@@ -15,7 +15,7 @@ import pipeline
 from pipeline.errors import PipelineError
 from pipeline.questions.discovery import find_data
 from pipeline.questions.memory import ROWS, saved_rows
-from pipeline.questions.parquet import content_key
+from pipeline.system.hashes import content_key
 from tests.questions.test_layouts import A, B, said
 from tests.support.project import ok, picture
 

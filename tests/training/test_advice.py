@@ -50,3 +50,10 @@ def test_fits_advice_on_an_edited_report_names_no_option():
     assert "--" not in str(refusal.value)
     Path("report.html").rename("mine.html")
     check_report(Path())
+
+
+def test_the_report_of_a_run_that_was_not_calibrated_speaks_of_no_confidence(project):
+    ok(*TRAIN, "--set", "splits=train,val")
+    result = ok("report", "--split", "test", "--skip-baseline")
+    page = Path(result["report"]).read_text()
+    assert "uncalibrated probability" in page and "confidence" not in page.lower()
