@@ -3,17 +3,11 @@
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 import click
 
 from pipeline.cli import encoder_options, options
 from pipeline.cli.options import PATH, show
-
-
-def _counts(result: dict[str, Any], verb: str) -> str:
-    done, skipped = result[verb.lower()], result["skipped"]
-    return f"{verb} {done:,} images into {result['features']}; {skipped:,} were already there"
 
 
 @click.command()
@@ -86,7 +80,8 @@ def import_(
     store, other = open_folder(features), open_folder(like) if like else None
     imported, skipped = import_files(files, store, storage, max_boxes, other)
     result = {"imported": imported, "skipped": skipped, "features": features}
-    show(result, as_json, _counts(result, "Imported") + ".")
+    text = f"Imported {imported:,} images into {features}; {skipped:,} were already there."
+    show(result, as_json, text)
     say(f"Next: pipeline train{options.unless_default('--features', features)}")
 
 

@@ -229,6 +229,16 @@ def test_no_header_field_reaches_a_file_a_message_a_warning_or_a_log(caplog):
     assert not [path for path in written if secret.encode() in path.read_bytes()]
 
 
+def test_frames_that_the_header_does_not_count_are_not_cut():
+    frame = bytes(imagecodecs.jpegls_encode(RAMP))
+    packed = pydicom.dcmread(io.BytesIO(scan(syntax=uid.JPEGLSLossless, frame=frame)))
+    packed.PixelData = encapsulate([frame] * 2)
+    packed.save_as(file := io.BytesIO())
+    for content in (file.getvalue(), scan(PixelData=RAMP.tobytes() * 2)):
+        with pytest.raises(BadImageError, match="several frames"):
+            picture_of(content)
+
+
 def test_a_small_file_cannot_claim_much_memory(monkeypatch):
     with pytest.raises(BadImageError, match="limit"):
         picture_of(scan(Rows=60000, Columns=60000))

@@ -1,8 +1,10 @@
 import json
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -14,6 +16,7 @@ from safetensors.torch import save_file
 from pipeline import FeatureStore, PipelineError
 from pipeline.encoders.resnet.weights import load_weights
 from pipeline.encoders.spec import Import
+from pipeline.extraction import update
 from pipeline.store import layout, writer
 from pipeline.store.catalogue import Entry
 from pipeline.store.coding import encode
@@ -179,6 +182,21 @@ def test_the_other_files_are_mended_too(sharded, file, damage):
     assert invoke("verify").exit_code == 1
     assert counts(*EXTRACT)[0] == (4 if "shards" in file else 0)
     assert ok("verify")["ok"]
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="psutil lists no maps there")
+def test_damaged_weights_are_no_longer_mapped_when_they_are_replaced(sharded, monkeypatch):
+    """Windows cannot replace a mapped file."""
+    flip(path := Path("features.zarr", layout.WEIGHTS).absolute())
+    mapped, save = [], update.save_tensors
+
+    def saving(*arguments):
+        mapped.append(str(path) in {one.path for one in psutil.Process().memory_maps()})
+        save(*arguments)
+
+    monkeypatch.setattr(update, "save_tensors", saving)
+    assert counts(*EXTRACT) == (0, 10)
+    assert mapped == [False]
 
 
 def test_other_settings_and_second_writers_are_refused(sharded):
