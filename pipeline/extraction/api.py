@@ -1,7 +1,6 @@
 """`extract`, for the command and for Python."""
 
 import os
-from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -53,13 +52,11 @@ def extract(
     workers: int | None = None,
     scheduler: str | None = None,
     device: str = "auto",
-    only: Callable[[list[str]], Iterable[str]] | None = None,
 ) -> dict[str, Any]:
     """Cache the features of the pictures that are new, and return what `--json` prints.
 
     `images` is a folder, a Parquet file, or rows that hold pictures, as `data=` takes them.
-    A picture that cannot be used is listed under `failed`, and stops nothing. `only` is given the
-    pictures' paths from `images`, and returns those to extract.
+    A picture that cannot be used is listed under `failed`, and stops nothing.
     """
     if not isinstance(images, str | os.PathLike | Listing):
         return _extract_rows(**locals())
@@ -73,9 +70,6 @@ def extract(
         raise PipelineError("Give --workers or --scheduler, not both.")
     found = images if isinstance(images, Listing) else find_images(Path(images).expanduser())
     store, cluster = open_folder(features), None
-    if only is not None:
-        wanted = set(only(list(found.files)))
-        found = found._replace(files={n: s for n, s in found.files.items() if n in wanted})
     where = choose_device("cpu" if scheduler else device)
     if workers or scheduler:
         from pipeline.extraction.cluster import Cluster

@@ -18,7 +18,7 @@ from pipeline.pictures.depth import fits, range_for, span_of
 from pipeline.pictures.images import BadImageError, deep_values, pixels_of
 from pipeline.pictures.listing import Listing
 from pipeline.pictures.sources import Reader, Source
-from pipeline.store.scan import Seen, identify
+from pipeline.store.scan import Scanned, identify
 from pipeline.store.writer import StoreWriter
 from pipeline.system.console import say
 from pipeline.system.files import printable
@@ -42,7 +42,7 @@ def calibration_for(found: Listing, spec: Extraction, weights: Tensors) -> tuple
 
 
 def record_pixel_settings(
-    spec: Extraction, files: Mapping[str, Source], new: Mapping[str, Seen], writer: StoreWriter
+    spec: Extraction, files: Mapping[str, Source], new: Mapping[str, Scanned], writer: StoreWriter
 ) -> Extraction:
     """Record the range that was asked for, or else choose one when the first deep pictures come."""
     recorded = writer.layout.identity
@@ -89,7 +89,7 @@ def range_of(files: Mapping[str, Source]) -> Range | None:
 
 
 def _spans(
-    files: Mapping[str, Source], deep: Mapping[str, Seen], rules: int
+    files: Mapping[str, Source], deep: Mapping[str, Scanned], rules: int
 ) -> dict[str, Range | None]:
     names = {one.key: name for name, one in deep.items()}  # so that content chooses the sample
     ordered = [(names[key], files[names[key]]) for key in sorted(names)]

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from pipeline.errors import OtherStoreError, examples
 from pipeline.pictures.sources import CELL, source_of
 from pipeline.store.origins import Entry
-from pipeline.store.scan import Seen
+from pipeline.store.scan import Scanned
 
 
 def names_in(folder: PurePath, index: Mapping[str, Entry]) -> dict[str, str]:
@@ -21,7 +21,7 @@ def names_in(folder: PurePath, index: Mapping[str, Entry]) -> dict[str, str]:
 
 
 def place(
-    seen: Mapping[str, Seen],
+    seen: Mapping[str, Scanned],
     folder: PurePath,
     named: Mapping[str, str],
     index: Mapping[str, Entry],

@@ -22,7 +22,7 @@ from pipeline.pictures.listing import Failure, Listing
 from pipeline.store.folder import Folder
 from pipeline.store.layout import WEIGHTS, Layout, row_bytes
 from pipeline.store.reader import damaged_weights
-from pipeline.store.scan import Seen, identify
+from pipeline.store.scan import Scanned, identify
 from pipeline.store.writer import StoreWriter, writing
 from pipeline.system.console import Progress, human_bytes, say
 from pipeline.system.files import printable
@@ -107,7 +107,7 @@ def report_failures(failed: Sequence[Failure]) -> None:
 
 
 def _name(
-    seen: dict[str, Seen], folder: PurePath, named: dict[str, str], writer: StoreWriter
+    seen: dict[str, Scanned], folder: PurePath, named: dict[str, str], writer: StoreWriter
 ) -> dict[str, str]:
     """Bring the index up to date. Return the name of each path."""
     index = writer.index

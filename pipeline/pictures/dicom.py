@@ -20,7 +20,7 @@ from pydicom.pixels.decoders.base import Decoder
 
 from pipeline.pictures.bands import Bands, Header, Traits
 from pipeline.pictures.depth import eight_bits
-from pipeline.pictures.formats import MAX_BYTES, BadImageError, check_size, several_frames
+from pipeline.pictures.formats import MAX_FILE_BYTES, BadImageError, check_size, several_frames
 from pipeline.pictures.quiet import quietly
 
 PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
@@ -71,7 +71,7 @@ def _check_inflated(content: bytes) -> None:
         end = 144 + int.from_bytes(content[140:144], "little")  # of the file's own header
         if uid.DeflatedExplicitVRLittleEndian.encode() in content[:end]:
             inflater = zlib.decompressobj(-zlib.MAX_WBITS)
-            check_size(0, len(inflater.decompress(content[end:], MAX_BYTES + 1)))
+            check_size(0, len(inflater.decompress(content[end:], MAX_FILE_BYTES + 1)))
 
 
 @_private()

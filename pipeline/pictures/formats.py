@@ -3,7 +3,7 @@
 import re
 
 MAX_PIXELS = 100_000_000
-MAX_BYTES = 1 << 30  # of a file, and of its decoded values
+MAX_FILE_BYTES = 1 << 30  # of a file, and of its decoded values
 FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, HEIC, BMP, TIFF, GIF, PPM and DICOM"
 SIGNATURE_BYTES = 512
 
@@ -47,10 +47,10 @@ def several_frames() -> BadImageError:
 
 def too_large() -> BadImageError:
     return BadImageError(
-        f"larger than the limit of {MAX_PIXELS:,} pixels or {MAX_BYTES:,} bytes; scale it down"
+        f"larger than the limit of {MAX_PIXELS:,} pixels or {MAX_FILE_BYTES:,} bytes; scale it down"
     )
 
 
 def check_size(pixels: int, decoded_bytes: int = 0) -> None:
-    if pixels > MAX_PIXELS or decoded_bytes > MAX_BYTES:
+    if pixels > MAX_PIXELS or decoded_bytes > MAX_FILE_BYTES:
         raise too_large()

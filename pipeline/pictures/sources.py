@@ -8,13 +8,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from pipeline.pictures.formats import MAX_BYTES, BadImageError
+from pipeline.pictures.formats import MAX_FILE_BYTES, BadImageError
 from pipeline.system.console import Progress
 from pipeline.system.files import from_printable
-from pipeline.system.hashes import content_key as content_key
 from pipeline.system.threads import cores, map_ahead
 
-MAX_FILE_BYTES = MAX_BYTES
 READ_TOGETHER, MOST_THREADS = 64, 8
 # The name of a picture in a table: its row from 0, and its column unless that is the first.
 CELL = re.compile(r"(.*\.(?:parquet|pq))#([0-9]+)(?:\.([0-9]+))?", re.IGNORECASE | re.DOTALL)

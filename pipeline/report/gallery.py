@@ -10,11 +10,12 @@ from PIL import Image
 
 from pipeline.encoders.spec import Extraction
 from pipeline.pictures.images import BadImageError, picture_of
-from pipeline.pictures.sources import Reader, content_key, source_of
+from pipeline.pictures.sources import Reader, source_of
 from pipeline.report.analysis import counted
 from pipeline.runs.evaluation import Evaluation
 from pipeline.runs.heat import Heat, data_address
 from pipeline.system.console import say
+from pipeline.system.hashes import content_key
 
 CARDS, THUMBNAIL = 240, 224  # these keep the page under 10 MB
 TOGETHER, SEED = 16, 0

@@ -27,11 +27,9 @@ def encode_pictures(
         return
     # Failures are reported by name, and pictures from memory have none of their own.
     jobs = [job._replace(name=str(at)) for at, job in enumerate(pictures)]
-    cores, streams = torch.get_num_threads(), list[Iterator[Coded | str]]()
+    streams = list[Iterator[Coded | str]]()
     with ExitStack() as stack:
         for spec, encoder in zip(specs, encoders, strict=True):
-            # A stream counts the cores as it starts, and on a GPU then leaves this thread just one.
-            torch.set_num_threads(cores)
             stream = _encoded(jobs, encoder) if encoder else _checked(jobs, spec)
             streams.append(chain([next(stack.enter_context(closing(stream)))], stream))
         for parts in zip(*streams, strict=True):

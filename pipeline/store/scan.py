@@ -13,7 +13,7 @@ from pipeline.store.origins import Entry
 from pipeline.system.hashes import content_key
 
 
-class Seen(NamedTuple):
+class Scanned(NamedTuple):
     """A picture in the folder."""
 
     key: str
@@ -23,7 +23,7 @@ class Seen(NamedTuple):
 
 def identify(
     files: Mapping[str, Source], known: Mapping[str, Entry], rules: int = PIXEL_RULES
-) -> tuple[dict[str, Seen], list[Failure]]:
+) -> tuple[dict[str, Scanned], list[Failure]]:
     """Hash each picture, unless its file's size and times show that what is known still holds."""
     stamp = cache(lambda path: file_stamp(path) or "unreadable")  # reading it gives the reason
     stamps = {name: stamp(source.path) for name, source in files.items()}
@@ -32,9 +32,9 @@ def identify(
     seen, failed = {}, []
     for name in files:
         if (found := read.get(name)) is None:
-            seen[name] = Seen(known[name].key, stamps[name])
+            seen[name] = Scanned(known[name].key, stamps[name])
         elif not isinstance(found, BadImageError):
-            seen[name] = Seen(found[0], stamps[name], found[1])
+            seen[name] = Scanned(found[0], stamps[name], found[1])
         elif not isinstance(found, EmptyCellError):
             failed.append(Failure(name, str(found)))
     return seen, failed

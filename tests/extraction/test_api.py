@@ -26,16 +26,15 @@ def test_pictures_held_in_rows_are_extracted_once():
         extract([{"image": "a.png", "question": "Why?"}], **SMALL)
 
 
-def test_it_returns_failures_takes_a_choice_and_leaves_the_process_alone(capsys, request):
+def test_it_returns_failures_and_leaves_the_process_alone(capsys, request):
     write_pictures("images", 9)
     Path("images/bad.png").write_text("no picture")
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
     before = dict(os.environ), torch.random.get_rng_state().tolist()
-    result = extract(Path("images"), Path("a.zarr"), only=lambda names: names[1:], **SMALL)
-    assert (result["extracted"], result["features"]) == (8, "a.zarr")
+    result = extract(Path("images"), Path("a.zarr"), **SMALL)
+    assert (result["extracted"], result["features"]) == (9, "a.zarr")
     assert [failure["image"] for failure in result["failed"]] == ["bad.png"]
-    assert "0.png" not in FeatureStore("a.zarr").images
     assert (dict(os.environ), torch.random.get_rng_state().tolist()) == before
     assert (torch.get_num_threads(), capsys.readouterr().out) == (2, "")
 

@@ -246,7 +246,7 @@ def test_a_small_file_cannot_claim_much_memory(monkeypatch):
     with pytest.raises(BadImageError, match="damaged"):
         picture_of(scan(GREY, bits=8, syntax=uid.JPEGBaseline8Bit, frame=frame.getvalue()))
     for module in (formats, dicom):
-        monkeypatch.setattr(module, "MAX_BYTES", 5000)
+        monkeypatch.setattr(module, "MAX_FILE_BYTES", 5000)
     with pytest.raises(BadImageError, match="limit"):
         picture_of(scan(syntax=uid.DeflatedExplicitVRLittleEndian, ImageComments="x" * 9000))
 
