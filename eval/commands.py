@@ -22,6 +22,7 @@ stores = click.option(
 @options.split
 @click.option("--run", type=PATH, metavar="DIR|PACK", help=f"[default: {DEFAULT_RUN}]")
 @options.questions
+@options.answer_keys
 @click.option(
     "--images",
     type=PATH,
@@ -38,7 +39,9 @@ stores = click.option(
     help="Where a run's answers go.  [default: RUN/results-SPLIT.json]",
 )
 @click.option(
-    "--rule", type=click.Choice(["2021", "2016"]), help="[default: the run's own; 2021 for a file]"
+    "--rule",
+    type=click.Choice(["2021", "2016", "exact", "consensus"]),
+    help="How answers are scored: docs/scoring.md.  [default: the run's own, else the data's]",
 )
 @options.skip_missing
 @options.trust_code
@@ -46,7 +49,7 @@ stores = click.option(
 @options.device
 @options.as_json
 def evaluate(as_json: bool, **given: Any) -> dict[str, Any]:
-    """Give the official VQA accuracy of a run, or of anyone's results file.
+    """Score a run, a pack, or anyone's results file.
 
     \b
     Example:
@@ -69,7 +72,8 @@ def evaluate(as_json: bool, **given: Any) -> dict[str, Any]:
 def _report_command(given: dict[str, Any]) -> str:
     """The one that reports on the same questions."""
     words = ["pipeline", "report"]
-    for name in ("run", "split", "data", "columns", "features", "skip_missing", "trust_code"):
+    questions = ("split", "data", "columns", "answer_keys", "skip_missing")
+    for name in ("run", *questions, "features", "trust_code"):
         option, value = f"--{name.replace('_', '-')}", given[name]
         for one in filter(None, value if isinstance(value, tuple | list) else [value]):
             words += [option] if one is True else [option, str(one)]
@@ -81,6 +85,7 @@ def _report_command(given: dict[str, Any]) -> str:
 @options.run(None)
 @options.split
 @options.questions
+@options.answer_keys
 @stores
 @click.option("--images", type=PATH, metavar="DIR", help="The pictures, if they have moved.")
 @click.option("--output", type=PATH, metavar="FILE", help="[default: RUN/report.html]")

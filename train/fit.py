@@ -63,7 +63,7 @@ def fit(as_json: bool, **given: Any) -> dict[str, Any]:
 
 
 def _table(result: dict[str, Any]) -> str:
-    from pipeline.scoring.accuracy import rule_in_words
+    from pipeline.scoring.accuracy import left_out_notes, rule_in_words
     from pipeline.training.folds import folds_table
 
     gain, lines = result["gain"], [f"\n{'Candidate':<26}{'on val':>7}  kept"]
@@ -72,14 +72,14 @@ def _table(result: dict[str, Any]) -> str:
         lines.append(f"{Path(row['run']).name:<26}{row['overall']:7.2f}  {kept}")
     if "folds" in result:
         lines += ["", folds_table(result)]
-    left_out = f" ({result['left_out']:,} left out)" if result["left_out"] else ""
     lines += [
-        f"\nOn {result['questions']:,} questions of '{result['split']}'{left_out}, scored by "
+        f"\nOn {result['questions']:,} questions of '{result['split']}', scored by "
         f"{rule_in_words(result['rule'])}:",
         f"{'  the model':<26}{result['overall']:7.2f}",
         f"{'  the question alone':<26}{result['question_only']:7.2f}",
         f"{'  what the picture adds':<26}{gain['mean']:+7.2f}  "
         f"(95% interval {gain['low']:+.2f} to {gain['high']:+.2f})",
+        *left_out_notes(result),
         *(f"WARNING: {warning}" for warning in result["warnings"]),
         f"\nThe model is in {result['run']}, and its report is {result['report']}.",
     ]

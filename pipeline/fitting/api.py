@@ -121,6 +121,7 @@ def _fit(fitting: Fitting) -> dict[str, Any]:
         "question_only": alone.overall,
         "gain": gain._asdict(),
         "left_out": done.located.skipped,
+        **done.split.omissions,
         "warnings": done.warnings,
         "candidates": candidates,
         "report": write_report([done], alone, None, None)["report"],

@@ -87,6 +87,12 @@ def are_same_rows(first: Path, second: Path) -> bool:
     return first.parts[-3:-2] == (ROWS,) and first.parts[-3:] == second.parts[-3:]
 
 
+def held_picture(rows: Path, key: str) -> Path | None:
+    """The file of the picture with this content, if it was saved with these rows."""
+    files = (rows.parent / PICTURES / f"{key}.{suffix}" for suffix in ("jpg", "png"))
+    return next(filter(Path.is_file, files), None)
+
+
 def _is_path(item: Any) -> bool:
     return isinstance(item, str | os.PathLike)
 

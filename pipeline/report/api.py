@@ -44,7 +44,7 @@ def report(
     if images is not None and not Path(images).exists():
         raise PipelineError(f"There is no {images}. Give --images the folder of the pictures.")
     stores, options = addresses(features), (columns, skip_missing, trust_code, answer_keys)
-    with saved_rows(data, columns, pictures=False) as rows, borrowed():
+    with saved_rows(data, columns, pictures=not images) as rows, borrowed():
         chosen = claim_device(device)
         done = [evaluate_run(run, split, rows.data, stores, chosen, *options) for run in opened]
         done = analysis.comparable(done)
@@ -82,19 +82,6 @@ def write_report(
     with writing(path, SUBJECT) as partial:
         partial.write_bytes(page.encode(errors="replace"))
     return result
-
-
-def check_report(run: Path) -> None:
-    """For `fit`, which writes the run's report and has no option for another place."""
-    if is_earlier_report(path := run / "report.html"):
-        return
-    try:
-        check_output(path, SUBJECT)
-    except PipelineError:
-        raise PipelineError(
-            f"That would replace {path}, which is not a report as we wrote it. Rename or remove "
-            "it, and repeat the command."
-        ) from None
 
 
 def _checked_path(runs: Sequence[Run], output: PathLike | None) -> Path:

@@ -11,6 +11,7 @@ from PIL import Image
 from pipeline.encoders.spec import Extraction
 from pipeline.pictures.images import BadImageError, picture_of
 from pipeline.pictures.sources import Reader, source_of
+from pipeline.questions.memory import held_picture
 from pipeline.report.analysis import counted
 from pipeline.runs.evaluation import Evaluation
 from pipeline.runs.heat import Heat, data_address
@@ -60,9 +61,12 @@ def _thumbnail(
     if not isinstance(store.identity, Extraction):
         return None
     given = [] if folder is None else [folder.parent if folder.is_file() else folder]
-    for origin in [*given, store.folder_of(name)]:
+    places = [(origin, name) for origin in [*given, store.folder_of(name)]]
+    if held := held_picture(done.data.anchor, store.index[name].key):
+        places.append((held.parent, held.name))
+    for origin, file in places:
         with suppress(BadImageError):
-            content = reader.read(source_of(origin, name))
+            content = reader.read(source_of(origin, file))
             if content_key(content) == store.index[name].key:
                 picture = picture_of(content, store.identity)
                 picture.thumbnail((THUMBNAIL, THUMBNAIL))

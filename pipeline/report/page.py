@@ -15,8 +15,7 @@ from pipeline.report.charts import chart
 from pipeline.report.confidence import reliability
 from pipeline.runs.evaluation import Evaluation
 from pipeline.runs.heat import GRADIENT
-from pipeline.runs.scores import left_out_notes
-from pipeline.scoring.accuracy import rule_in_words
+from pipeline.scoring.accuracy import left_out_notes, rule_in_words
 from pipeline.scoring.results import spreadsheet_text
 from pipeline.settings import flat
 

@@ -3,6 +3,9 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,17 +13,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.errors import MissingPicturesError, PipelineError, StoreNeededError
+from pipeline.questions.choices import EARLIER
 from pipeline.questions.dataset import DataSet, submission_note
 from pipeline.questions.discovery import find_data
+from pipeline.questions.memory import ROWS, are_same_rows, saved_rows
 from pipeline.questions.table import Split, distinct
-from pipeline.runs.folder import Run, is_run
-from pipeline.runs.manifest import checksum
+from pipeline.runs.folder import Run
 from pipeline.runs.outputs import check_output, writing
 from pipeline.scoring.accuracy import question_scores, summarize
 from pipeline.scoring.intervals import accuracy_interval, units_of
-from pipeline.scoring.results import check_name, is_results, read_results, write_results
+from pipeline.scoring.results import (
+    check_name,
+    is_results,
+    match_results,
+    read_results,
+    write_results,
+)
 from pipeline.system.console import say
 from pipeline.system.files import relative_path
+from pipeline.system.hashes import json_hash
 from pipeline.system.places import DEFAULT_RUN
 
 if TYPE_CHECKING:
@@ -35,6 +46,7 @@ def evaluate(
     split: str | None = None,
     data: Any = None,
     columns: str | Mapping[str, str] | None = None,
+    answer_keys: str | None = None,
     images: PathLike | Sequence[PathLike] | None = None,
     features: PathLike | Sequence[PathLike] | None = None,
     results: PathLike | None = None,
@@ -53,7 +65,9 @@ def evaluate(
                 f"--results takes an existing file to score, without --output or --images; got "
                 f"{results}. To choose where a run's answers are written, use --output alone."
             )
-        questions, answers = _of_file(Path(results), run, split, data, columns, skip_missing)
+        with saved_rows(data, columns, pictures=False) as rows:
+            asked = (rows.data, columns, skip_missing, answer_keys)
+            questions, answers = _of_file(Path(results), run, split, *asked)
         return _result(questions, answers, Path(results), rule, per_question)
 
     from pipeline.system.devices import borrowed, claim_device
@@ -62,9 +76,10 @@ def evaluate(
     if output is not None:
         check_output(Path(output), None)
         check_name(Path(output))
-    with borrowed():
-        options = (claim_device(device), columns, skip_missing, trust_code)
-        done = _answer(path, addresses(images), addresses(features), split, data, *options)
+    with saved_rows(data, columns, pictures=not (images or features)) as rows, borrowed():
+        folders = addresses(images or rows.pictures)
+        options = (claim_device(device), columns, skip_missing, trust_code, answer_keys)
+        done = _answer(path, folders, addresses(features), split, rows.data, *options)
     file = _write(done, path, Path(output) if output else None)
     if note := submission_note(done.data, done.split):
         say(note)
@@ -133,21 +148,14 @@ def scored(
     return summary | {"interval": interval, "counts": counts}
 
 
-def left_out_notes(result: Mapping[str, Any]) -> list[str]:
-    causes = {"left_out": "their pictures are missing", "blank": "their answers are blank"}
-    return [
-        f"The score leaves out {result[key]:,} more of the questions, because {cause}."
-        for key, cause in causes.items()
-        if result.get(key)
-    ]
-
-
 def _write(done: "Answered", run: Path, output: Path | None) -> Path:
     """Other data than the run's own gets a file of its own. A pack's lies in the current folder."""
     name, anchor = done.split.name, done.data.anchor
     if not done.is_own:
         place = relative_path(anchor.resolve(), run.resolve())
-        name += f"-{anchor.name.partition('.')[0][:40]}-{checksum(ascii(place))[:6]}"
+        if ROWS in anchor.parts:  # their folder is named by their content, and lies anywhere
+            place = anchor.parent.name
+        name += f"-{anchor.name.partition('.')[0][:40]}-{json_hash(ascii(place))[:6]}"
     usual = (
         Path(f"{run.stem}-results-{name}.json") if run.is_file() else run / f"results-{name}.json"
     )
@@ -155,42 +163,67 @@ def _write(done: "Answered", run: Path, output: Path | None) -> Path:
     # Earlier releases kept no list of what they wrote.
     if output or not (file.exists() and is_results(file)):
         check_output(file, subject)
-    with writing(file, subject) as partial:
-        write_results(file, done.split, done.answers, to=partial)
+    with writing(file, subject) as scratch:
+        write_results(file, done.split, done.answers, to=scratch)
     return file
 
 
 def _of_file(
-    results: Path, run: PathLike | None, split: str | None, data: Any, columns: Any, skip: bool
+    results: Path,
+    run: PathLike | None,
+    split: str | None,
+    data: Any,
+    columns: Any,
+    skip: bool,
+    keys: str | None,
 ) -> tuple[Split, list[str]]:
     """Where a run held the split out, or left questions out of it, only the run knows it."""
-    opened = Run(Path(run)) if run else None
+    if run and Path(run).is_file():
+        from pipeline.runs.pack import read_pack
+
+        has = read_pack(Path(run))[0][0][0].manifest
+        remembered = None if has.answer_keys == EARLIER else has.answer_keys
+        found = find_data(data, (), columns, keys, remembered)
+        return match_results(results, found.choose(split))
+    opened = Run(Path(run)) if run else _default_run()
+    found = _data(opened, bool(run), data, columns, keys)
     try:
-        found = _data(opened, data, columns)
+        return match_results(results, found.choose(split))
     except PipelineError:
-        if data or run or not is_run(Path(DEFAULT_RUN)):
-            raise
-        found = _data(Run(Path(DEFAULT_RUN)), data, columns)
-    try:
-        questions = found.choose(split)
-        return questions, read_results(results, questions)
-    except PipelineError:
-        if opened is None and is_run(Path(DEFAULT_RUN)):
-            opened = Run(Path(DEFAULT_RUN))
         if opened and (skip or _makes_splits(opened, found)):
             from pipeline.runs.own_data import chosen_split
 
             with suppress(PipelineError):
                 store = opened.open_store()
-                questions = chosen_split(opened, store, split, data, columns, skip)[1].split
-                return questions, read_results(results, questions)
+                located = chosen_split(opened, store, split, data, columns, skip, keys)[1]
+                return match_results(results, located.split)
         raise
 
 
-def _data(run: Run | None, data: Any, columns: Any) -> DataSet:
-    if run is None or data:
-        return find_data(data, (), columns)
-    return find_data(run.data, (), columns or run.manifest.columns)
+def _default_run() -> Run | None:
+    with suppress(PipelineError):
+        return Run(Path(DEFAULT_RUN))
+    return None
+
+
+def _data(run: Run | None, is_named: bool, data: Any, columns: Any, keys: str | None) -> DataSet:
+    """A run that --run did not name speaks only for its own files, and where they are in doubt."""
+    if run is None:
+        return find_data(data, (), columns, keys)
+    remembered = run.manifest.answer_keys
+    own = partial(find_data, run.data, (), columns or run.manifest.columns, keys, remembered)
+    if is_named and not data:
+        return own()
+    try:
+        found = find_data(data, (), columns, keys)
+    except PipelineError:
+        if data:
+            raise
+        return own()
+    pairs = product((path for _, path in run.data), (source.path for source in found.sources))
+    is_own = any(ours.samefile(given) or are_same_rows(ours, given) for ours, given in pairs)
+    holds = (is_named and is_own) if remembered == EARLIER else (is_named or is_own)
+    return replace(found, remembered=remembered) if holds and not keys else found
 
 
 def _makes_splits(run: Run, data: DataSet) -> bool:
@@ -218,7 +251,7 @@ def _result(
         scores = scored(split, answers, rule, units, each)
     return scores | {
         "questions": len(split),
-        "blank": split.blank,
+        **split.omissions,
         "split": split.name,
         "results": str(file),
     }

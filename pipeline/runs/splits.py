@@ -96,12 +96,6 @@ class Located:
         return self.take(np.lexsort((given, column_hashes(self.table["question"]), picture)))
 
 
-def trained_splits(data: DataSet, asked: Sequence[str]) -> list[str]:
-    """The setting `splits`, under the names that the data has. A val that it lacks is held out."""
-    whole = data.splits == [UNSPLIT]
-    return [UNSPLIT if whole and n == "train" else n for n in asked if n != "val" or data.has(n)]
-
-
 class Splits(Generic[Store]):
     """Holding out is decided here, so that training and every later score agree on it."""
 
@@ -125,8 +119,9 @@ class Splits(Generic[Store]):
 
     @property
     def trained_names(self) -> list[str]:
-        """As the data has them."""
-        return trained_splits(self.data, self._trained)
+        """As the data has them. A val that it lacks is held out."""
+        names = [name for name in self._trained if name != "val" or self.data.has(name)]
+        return [UNSPLIT if n == "train" and self.data.splits == [UNSPLIT] else n for n in names]
 
     @property
     def pooled_names(self) -> list[str]:

@@ -39,7 +39,7 @@ def train(
     """Train a model on cached features, or continue its run. Returns what `--json` prints."""
     asked = gather(preset, config, settings, epochs=epochs, seed=seed)
     store = os.fspath(features or "")
-    with saved_rows(data, columns, Path(run), False) as rows, borrowed(), joined(device) as ranks:
+    with saved_rows(data, columns, Path(run)) as rows, borrowed(), joined(device) as ranks:
         options = DataOptions(rows.data, columns, skip_missing, answer_keys)
         if folds is not None:
             return train_folds(Path(run), asked, options, store, folds, ranks)

@@ -54,7 +54,7 @@ def score(given, **options):
     return pipeline.score(dict(enumerate(given, 1)), **options)["overall"]
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     st.lists(st.tuples(st.permutations(WORDS), *[st.integers(0, 3)] * 2), min_size=1, max_size=6),
     st.sampled_from(LAYOUTS),

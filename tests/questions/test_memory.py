@@ -19,7 +19,7 @@ from pipeline.system.hashes import content_key
 from tests.questions.test_layouts import A, B, said
 from tests.support.project import ok, picture
 
-SMALL = {"word_vectors": "none", "scales": 3, "classifier_width": 32}
+SMALL = {"word_vectors": "none", "model": "updown", "classifier_width": 8, "learning_rate": 0.02}
 BY_COLUMN = {name: [A[name], B[name]] for name in A}
 TABLES = {
     "dicts": lambda: [A, B | {"answer": 2}],
@@ -145,3 +145,12 @@ def test_fit_takes_its_pictures_from_the_rows(project, tiny):
     fitted = pipeline.fit(data=data, weights=tiny["siglip"], settings=small)
     assert ok("eval")["overall"] == fitted["overall"]
     assert pipeline.evaluate(data=new)["questions"] == 9
+
+
+def test_train_finds_the_rows_pictures_in_a_store_made_from_them():
+    data = [A | {"image": picture(n), "answer": "ab"[n % 2]} for n in range(6)]
+    network = {"backbone": "resnet18", "weights": "random", "stage": 2, "size": 32}
+    pipeline.extract(data, **network)
+    pipeline.train(data=data, settings=SMALL, epochs=1)
+    assert ok("report", "--skip-baseline")["questions"] == 1
+    assert "data:image/" in Path("runs/default/report.html").read_text()

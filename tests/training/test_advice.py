@@ -4,8 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.errors import PipelineError
-from pipeline.report.api import check_report
 from tests.support.project import SMALL, invoke, ok, refused
 
 TRAIN = ("train", *SMALL, "--epochs", 1)
@@ -41,15 +39,6 @@ def test_runs_are_compared_whatever_the_ids_and_order_of_their_questions(trained
     assert (second["overall"], second["difference"]["high"]) == (first["overall"], 0)
     Path("other.csv").write_text("\n".join(renamed[:-1]))
     assert "'What color is it?'" in refused("report", "runs/default", "b")
-
-
-def test_fits_advice_on_an_edited_report_names_no_option():
-    Path("report.html").write_text("My notes")
-    with pytest.raises(PipelineError, match="Rename or remove") as refusal:
-        check_report(Path())
-    assert "--" not in str(refusal.value)
-    Path("report.html").rename("mine.html")
-    check_report(Path())
 
 
 def test_the_report_of_a_run_that_was_not_calibrated_speaks_of_no_confidence(project):
