@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tifffile
 from numpy.typing import NDArray
+from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from pipeline.pictures.bands import Bands, Header, Traits, alpha_of, colour_of, is_transparency
@@ -37,11 +38,13 @@ def tiff_header(content: bytes, rules: int) -> Header | None:
         raise BadImageError("camera raw, which is not read; convert it to JPEG or PNG")
     check_size(page.imagewidth * page.imagelength, (stack or page).nbytes)
     plain = page.photometric in PLAIN and page.dtype is not None
-    deep = plain and page.dtype not in (np.uint8, np.bool_)
+    wide = page.dtype not in (np.uint8, np.bool_)
+    deep = wide and (plain or page.photometric == PHOTOMETRIC.YCBCR)
     usual = 3 if page.photometric == PHOTOMETRIC.RGB else 1
     further = plain and page.samplesperpixel != usual and page.bitspersample >= 8
     moved = stack is not None or page.offset != first.offset
-    if not (moved or (rules > 1 and (deep or further))) and page.compression in PILLOW_COMPRESSIONS:
+    ours = deep or further or (wide and page.photometric == PHOTOMETRIC.PALETTE)
+    if not (moved or (rules > 1 and ours)) and page.compression in PILLOW_COMPRESSIONS:
         return None
     surplus = stack.sizes["channel"] > 3 if stack else page.samplesperpixel > 4
     traits = Traits(deep, managed=further and not deep, surplus=surplus, needs_rules_3=moved)
@@ -128,6 +131,10 @@ def _colour(page: Any, values: NDArray) -> NDArray:
         return eight_bits(page.colormap.T, (0, 65535))[values[..., 0].astype(int)]
     if page.photometric == PHOTOMETRIC.SEPARATED:
         return eight_bits(values[..., :4], (0, 2**page.bitspersample - 1))
+    ycbcr = page.photometric == PHOTOMETRIC.YCBCR and page.compression not in JPEGS
+    if ycbcr and page.subsampling in (None, (1, 1)) and values.dtype == np.uint8:
+        size = values.shape[1::-1]
+        return np.asarray(Image.frombytes("YCbCr", size, values[..., :3].tobytes()).convert("RGB"))
     if page.photometric not in (*PLAIN, PHOTOMETRIC.PALETTE) and page.compression not in JPEGS:
         raise BadImageError("a TIFF whose colour space is not read; save it as RGB")
     if isinstance(page.bitspersample, int) and page.bitspersample < 8:

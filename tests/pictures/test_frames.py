@@ -129,6 +129,18 @@ def test_a_tiff_of_any_compression_and_colour_space(compression):
             assert picture_of(tiff(values, **kind, **options)) == picture_of(tiff(values, **kind))
 
 
+def test_the_rarer_kinds_of_colour_in_a_tiff():
+    ycbcr = np.asarray(Image.fromarray(RGB).convert("YCbCr"))
+    content = tiff(ycbcr, photometric="ycbcr", subsampling=(1, 1), compression="jpeg2000")
+    assert np.abs(np.int16(picture_of(content)) - RGB).max() <= 3  # the two conversions round
+    shades = np.stack([np.arange(65536, dtype="u2")] * 3)
+    content = tiff(GREY.astype("u2") * 257, photometric="palette", colormap=shades)
+    assert np.array_equal(np.asarray(picture_of(content))[..., 1], GREY)
+    twelve = tiff(np.full((16, 16, 3), (480, 1440, 800), "u2"), compression="jpeg")
+    shown = picture_of(twelve, structs.replace(SPEC, range=(0, 4080)))
+    assert shown.getpixel((9, 9)) == (30, 90, 50)
+
+
 def test_a_png_may_have_a_large_profile_or_comment():
     shown = picture_of((CASES / "image-large-png-profile/slide.png").read_bytes())
     assert np.abs(np.int16(shown)[[1, 16], [1, 24]] - [(200, 40, 40), (30, 90, 50)]).max() <= 2
