@@ -1,6 +1,5 @@
 """`pipeline demo`. It calls the three stages through the command group, as a user would."""
 
-import shlex
 import sys
 import time
 from contextlib import chdir, redirect_stdout
@@ -10,6 +9,7 @@ from typing import Any
 import click
 
 from pipeline.cli import options
+from pipeline.system.shell import quoted
 
 # A narrow backbone and 6×6 locations keep the demo to a couple of minutes on two cores.
 BACKBONE, EPOCHS = ("--backbone", "resnet34", "--size", "96"), 12
@@ -51,13 +51,13 @@ def demo(folder: Path, scenes: int, weights: str | None, device: str, as_json: b
     options.show(result | {"seconds": time.monotonic() - began}, as_json, "\n".join(lines))
     picture, run = image_path(folder, "val", 1_000_001), folder / options.DEFAULT_RUN
     ask = ["pipeline", "ask", str(picture), "How many things are there?", "--run", str(run)]
-    say(f"\nTook {time.monotonic() - began:.0f} s. Next: {shlex.join(ask)}")
+    say(f"\nTook {time.monotonic() - began:.0f} s. Next: {quoted(*ask)}")
 
 
 def _run(device: str, name: str, *arguments: str) -> Any:
     root = click.get_current_context().find_root()
     arguments += () if device == "auto" else ("--device", device)
-    click.echo(f"\n$ {shlex.join(['pipeline', name, *arguments])}", err=True)
+    click.echo(f"\n$ {quoted('pipeline', name, *arguments)}", err=True)
     assert isinstance(root.command, click.Group)
     command = root.command.get_command(root, name)
     assert command is not None
