@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline.errors import PipelineError
-from pipeline.questions.dataset import SHARD, Source
+from pipeline.questions.dataset import SHARD, QuestionFile
 from pipeline.questions.fields import DOUBTFUL, Columns, find_fields, plain, require_fields
 from pipeline.questions.plain import ANNOTATED
 from pipeline.questions.records import EXTENSIONS, JSON, WORKBOOKS, glance
@@ -35,7 +35,7 @@ CROWD = 200  # more files than this are labels of single pictures, unless their 
 
 @dataclass(frozen=True)
 class Candidate:
-    source: Source
+    source: QuestionFile
     family: tuple[str, ...]  # files are one data set when they differ only in split and format
     word: str = ""  # for its split, as its name spells it
     shard: bool = False
@@ -107,7 +107,7 @@ def examine_all(files: Sequence[Path], columns: Columns) -> list[Candidate]:
     return [one for one in examined if one is not None]
 
 
-def named_source(path: Path, columns: Columns) -> Source:
+def named_source(path: Path, columns: Columns) -> QuestionFile:
     """A file that the user named is read whatever it looks like, or refused with the reason."""
     partner = _partner(path, {_bare_name(other): other for other in listing(path.parent)[0]})
     return _read_start(_by_name(path, partner), columns).source
@@ -179,7 +179,7 @@ def _by_name(path: Path, partner: Path | None) -> Candidate:
     numbered = stem.isdecimal() and extension(path) == ".parquet"  # train/0000.parquet
     unsharded = "" if numbered else SHARD.sub("", stem)
     word, pattern = split_word(unsharded)
-    source = Source(path, "table", split_name(word), partner, folder=picture_folder(path))
+    source = QuestionFile(path, "table", split_name(word), partner, folder=picture_folder(path))
     return Candidate(source, (str(path.parent.resolve()), pattern), word, unsharded != stem)
 
 

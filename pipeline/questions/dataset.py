@@ -44,7 +44,7 @@ USUAL_ORDER = ("train", "val", "test")
 
 
 @dataclass(frozen=True)
-class Source:
+class QuestionFile:
     """One file of questions."""
 
     path: Path
@@ -58,15 +58,15 @@ class Source:
 
 @dataclass
 class DataSet:
-    sources: list[Source]
+    sources: list[QuestionFile]
     columns: dict[str, str] = field(default_factory=dict)
     given: list[tuple[str, Path]] = field(default_factory=list)  # with `columns`, finds it again
     passed_over: list[str] = field(default_factory=list)
-    named: Source | None = None  # the file that was named on its own
+    named: QuestionFile | None = None  # the file that was named on its own
     asked_keys: str | None = None  # by --answer-keys
     remembered: str | None = None  # the `answer_keys` of a run
-    _tables: dict[Source, tuple[pa.Table, bool]] = field(default_factory=dict, init=False)
-    _answered: dict[tuple[Source, str], Answered] = field(default_factory=dict, init=False)
+    _tables: dict[QuestionFile, tuple[pa.Table, bool]] = field(default_factory=dict, init=False)
+    _answered: dict[tuple[QuestionFile, str], Answered] = field(default_factory=dict, init=False)
     _decided: str | None = field(default=None, init=False)
     _read: dict[str, Split] = field(default_factory=dict, init=False)
 
@@ -133,15 +133,15 @@ class DataSet:
             self._read[name] = self._assemble(name, self._files[name])
         return self._read[name]
 
-    def files(self, name: str) -> list[Source]:
+    def files(self, name: str) -> list[QuestionFile]:
         return self._files[split_name(name)]
 
-    def fields(self, source: Source) -> Fields:
+    def fields(self, source: QuestionFile) -> Fields:
         return find_fields(source.names, self.columns_for(source))
 
     @cached_property
-    def _files(self) -> dict[str, list[Source]]:
-        files: dict[str, list[Source]] = {}
+    def _files(self) -> dict[str, list[QuestionFile]]:
+        files: dict[str, list[QuestionFile]] = {}
         for source in self.sources:
             for name in self._splits_of(source):
                 files.setdefault(name, []).append(source)
@@ -155,10 +155,10 @@ class DataSet:
                 )
         return files
 
-    def _splits_of(self, source: Source) -> list[str]:
+    def _splits_of(self, source: QuestionFile) -> list[str]:
         return sorted(set(self._labels(source)[0]))
 
-    def _labels(self, source: Source) -> tuple[list[str], np.ndarray | None]:
+    def _labels(self, source: QuestionFile) -> tuple[list[str], np.ndarray | None]:
         """The splits of the file's rows, and if its column decides, each row's among them."""
         fallback = source.split or (
             UNSPLIT if len({s.split for s in self.sources}) == 1 else "train"
@@ -178,7 +178,7 @@ class DataSet:
             raise PipelineError(f"{source.path}: some rows have an empty split. Fill them in.")
         return labels, cell_of
 
-    def _rows(self, source: Source, name: str) -> pa.Table:
+    def _rows(self, source: QuestionFile, name: str) -> pa.Table:
         table = self._table(source)[0]
         labels, label_of = self._labels(source)
         if source.forced:  # train=all.csv means its training rows, if it tells them from others
@@ -188,7 +188,7 @@ class DataSet:
             return table
         return table.filter((np.array(labels) == name)[label_of])
 
-    def _assemble(self, name: str, sources: Sequence[Source]) -> Split:
+    def _assemble(self, name: str, sources: Sequence[QuestionFile]) -> Split:
         _check_shards(name, sources)
         parts = [self._with_answers(source, name) for source in sources]
         table, numbered = pa.concat_tables(parts), any(self._table(s)[1] for s in sources)
@@ -204,7 +204,7 @@ class DataSet:
         split = replace(split, columns=self.columns_for(sources[0]), folder=sources[0].folder)
         return _omit(split, examples([source.path for source in sources], 2))
 
-    def _with_answers(self, source: Source, name: str) -> pa.Table:
+    def _with_answers(self, source: QuestionFile, name: str) -> pa.Table:
         """The rows, with each key replaced by the choice that it stands for."""
         table = self._rows(source, name)
         part = self._part(source, name, table)
@@ -219,7 +219,7 @@ class DataSet:
             answers = part and part.under(self._keys if self._keys in part.fitting else TEXT)
         return with_column(table, "answers", answers) if answers else table
 
-    def _part(self, source: Source, name: str, table: pa.Table) -> Answered | None:
+    def _part(self, source: QuestionFile, name: str, table: pa.Table) -> Answered | None:
         if (source, name) not in self._answered and has_choices(table):
             is_index = plain(self.fields(source).get("answer", ("",))[0]) in INDEXES
             self._answered[source, name] = Answered(source.path, table, is_index)
@@ -236,14 +236,14 @@ class DataSet:
     def _has_votes(self) -> bool:
         return any(has_votes(table) for _, _, table in self._readable())
 
-    def _readable(self) -> Iterator[tuple[Source, str, pa.Table]]:
+    def _readable(self) -> Iterator[tuple[QuestionFile, str, pa.Table]]:
         """Each split's rows in each file. A file's faults wait until its own split is asked for."""
         for name, sources in self._files.items():
             for source in sources:
                 with suppress(PipelineError):
                     yield source, name, self._rows(source, name)
 
-    def _table(self, source: Source) -> tuple[pa.Table, bool]:
+    def _table(self, source: QuestionFile) -> tuple[pa.Table, bool]:
         if source not in self._tables:
             if source.kind == "vqa" and not source.names:
                 self._tables[source] = read_vqa(source.path, source.annotations), False
@@ -256,7 +256,7 @@ class DataSet:
                 )
         return self._tables[source]
 
-    def columns_for(self, source: Source) -> Columns:
+    def columns_for(self, source: QuestionFile) -> Columns:
         if source.kind == "vizwiz":
             return {"id": "image", "image": "image", **self.columns}
         # A test file lacks `answer`, and its answer1, answer2, ... are choices if train's are.
@@ -299,7 +299,7 @@ def _omit(split: Split, files: str) -> Split:
     return replace(split, table=table.filter(kept), omitted=omitted) if omitted else split
 
 
-def _check_shards(name: str, sources: Sequence[Source]) -> None:
+def _check_shards(name: str, sources: Sequence[QuestionFile]) -> None:
     shard = SHARD.search(sources[0].path.name.removesuffix(".gz").rpartition(".")[0])
     if shard and shard[1] and not sources[0].forced and len(sources) != int(shard[1]):
         raise PipelineError(

@@ -17,7 +17,7 @@ from pipeline.questions.candidates import (
     scan_splits,
 )
 from pipeline.questions.choices import EARLIER, READINGS
-from pipeline.questions.dataset import DataSet, Source
+from pipeline.questions.dataset import DataSet, QuestionFile
 from pipeline.questions.families import best_family, families_of, settle
 from pipeline.questions.fields import (
     Columns,
@@ -106,7 +106,7 @@ def _pairs(data: Any) -> list[tuple[str, Path]]:
     return list(dict.fromkeys(pairs))
 
 
-def _sources(path: Path, columns: Columns) -> list[Source]:
+def _sources(path: Path, columns: Columns) -> list[QuestionFile]:
     """The file; or the files of a folder, if they are one data set or one split's shards."""
     if not path.is_dir():
         return [named_source(path, columns)]
@@ -117,7 +117,7 @@ def _sources(path: Path, columns: Columns) -> list[Source]:
     return _chosen([found], [path], columns).sources
 
 
-def _forced(split: str, path: Path, columns: Columns) -> list[Source]:
+def _forced(split: str, path: Path, columns: Columns) -> list[QuestionFile]:
     sources = _sources(path, columns)
     if len({source.split for source in sources}) > 1:
         sources = [source for source in sources if source.split == split]
@@ -194,12 +194,12 @@ def _place(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
-def _is(file: Path, source: Source) -> bool:
+def _is(file: Path, source: QuestionFile) -> bool:
     paths = filter(None, (source.path, source.annotations))
     return any(path.name == file.name and path.samefile(file) for path in paths)
 
 
-def _data_set(sources: list[Source], seen: Iterable[Candidate]) -> DataSet:
+def _data_set(sources: list[QuestionFile], seen: Iterable[Candidate]) -> DataSet:
     data = DataSet(sources)
     used = {source.path for source in sources}
     passed = [one.source.path for one in seen if one.asks and one.source.path not in used]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pipeline.errors import PipelineError, examples
 from pipeline.questions.candidates import Candidate
-from pipeline.questions.dataset import Source
+from pipeline.questions.dataset import QuestionFile
 from pipeline.questions.fields import Columns, find_fields
 from pipeline.questions.records import WORKBOOKS
 from pipeline.questions.sources import extension
@@ -56,7 +56,7 @@ def best_family(found: Iterable[Candidate], columns: Columns) -> Family:
     return best[0]
 
 
-def settle(family: Family, named: Candidate | None = None) -> list[Source]:
+def settle(family: Family, named: Candidate | None = None) -> list[QuestionFile]:
     """One file for each split, or its shards."""
     words = {one.word for one in family if one.source.split == "val"}
     by_split: dict[str, Family] = {}

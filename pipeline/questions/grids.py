@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice, takewhile, zip_longest
 from typing import Any
 
 from pipeline.questions.batches import Batch, Numbered, Reading, chunks
@@ -19,8 +19,9 @@ def grid(numbered: Iterable[Numbered], reading: Reading) -> Iterator[Batch]:
     if not (first := [cells if isinstance(cells, list) else [] for _, cells in head]):
         return
     at = header_row(first, reading)
-    if at is None and (names := _headless(first, reading)):
-        header, body = None, head
+    titles = len(list(takewhile(lambda cells: cells and not _filled(cells[1:]), first[:-1])))
+    if at is None and (names := _headless(first[titles:], reading)):
+        header, body = None, head[titles:]
     else:
         header, body = first[at or 0], head[(at or 0) + 1 :]
         names = _names(header)

@@ -91,6 +91,8 @@ def _sheets(path: Path, file: IO[bytes], glance: bool) -> Sheets:
     check_unpacked(path, unpacked_size(path))
     is_zip = zipfile.is_zipfile(file)
     file.seek(0)
+    if not path.stat().st_size:
+        raise ValueError("it is empty")
     if not is_zip:
         return _old_excel(file)
     archive = zipfile.ZipFile(file)

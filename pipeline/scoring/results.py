@@ -17,7 +17,7 @@ import pyarrow as pa
 from pipeline.errors import PipelineError, examples
 from pipeline.questions.batches import Batch, Reading
 from pipeline.questions.cells import as_text, label_of, shown
-from pipeline.questions.fields import find_fields
+from pipeline.questions.fields import find_fields, plain
 from pipeline.questions.matching import CONTENT
 from pipeline.questions.memory import records_of
 from pipeline.questions.records import glance, read_batches
@@ -119,8 +119,10 @@ def _align(
         results = [{id_key: key, answer_key: answer} for key, answer in results.items()]
     records = list(results)
     first = records[0] if records and isinstance(records[0], Mapping) else {}
-    if "prediction" in first:  # `predict` leaves the user's own answers under `answer`
-        answer_key = "prediction"
+    named = {plain(str(name)): name for name in first}
+    # `predict` leaves the user's own answers under `answer`.
+    answer_key = "prediction" if "prediction" in named else answer_key
+    answer_key = answer_key if answer_key in first else named.get(answer_key, answer_key)
     has = find_fields(map(str, first), split.columns)
     columns = {role: name for role, name in split.columns.items() if role in has or not name}
     fields = find_fields(map(str, first), columns)
@@ -230,7 +232,9 @@ def _encode(records: Sequence[dict[str, Any]], form: str) -> str:
 
 def _records(path: Path, split: Split) -> Iterator[dict[str, Any]]:
     answer_key = KEYS[split.kind][1]
-    for_answer = "prediction" if "prediction" in glance(path, {}).columns else answer_key
+    for_answer = (
+        "prediction" if "prediction" in map(plain, glance(path, {}).columns) else answer_key
+    )
     for batch in read_batches(
         path, Reading({**split.columns, "answer": for_answer}, roles=("answer",))
     ):

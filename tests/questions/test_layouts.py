@@ -71,6 +71,7 @@ def test_the_records_are_found_in_a_document(layout, indent):
         *((name, f"{json.dumps(A)}\r\n\n{json.dumps(B)}") for name in ("val.json", "val.txt")),
         ("val.tsv", "a.png\tIs it red?\tyes\nb.png\tHow many?\t2"),
         ("val.txt", "Round 2\n\na.png|Is it red?|yes|\nb.png|How many?|2|"),
+        ("val.txt", "Round 2||\na.png|Is it red?|yes\nb.png|How many?|2"),
         ("val.csv", "1,Is it red?,a.png,yes\n2,How many?,b.png,2"),
         ("val.txt", "a.png|colour|Is it red?|yes\nb.png|count, total|How many?|2\n"),
         ("val.csv", f"notes,{HEADER}{'x' * 200_000},a.png,Is it red?,yes\n,b.png,How many?,2"),

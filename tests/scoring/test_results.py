@@ -91,3 +91,9 @@ def test_questions_that_our_models_cannot_take_are_scored_only_if_answered():
     assert [theirs[key] for key in counts] == [50, 4, 0, 0]
     with pytest.raises(PipelineError, match=r"1 missing \(4\)"):
         pipeline.score({1: "x", 3: "x"})
+
+
+def test_a_results_files_names_may_be_in_any_letter_case():
+    table([("a", "q", "x")])
+    Path("r.csv").write_text("Question ID;ANSWER\n1;x")
+    assert pipeline.score("r.csv")["overall"] == 100
