@@ -122,15 +122,14 @@ class Guard:
     def _refusal(self, scope: Scope) -> tuple[int, str] | None:
         headers = Headers(scope=scope)
         host, origin = headers.get("host", ""), headers.get("origin")
-        site, is_link = (
-            headers.get("sec-fetch-site"),
-            (scope["method"], scope["path"]) == ("GET", "/"),
-        )
+        site, wanted = headers.get("sec-fetch-site"), (scope["method"], scope["path"])
         if not self._hosts.admit(host):
             return 403, f"This server does not go by that name.{_advice(Address.of(host).name)}"
-        if site not in (None, *OWN) and not is_link:
+        if site not in (None, *OWN) and wanted != ("GET", "/"):  # another site may link to it
             return 403, OTHER_SITE
-        if origin is not None and not self._hosts.is_own_page(origin, host, site):
+        # The script holds no secret, and without it the page could not show why it is refused.
+        is_script = wanted == ("GET", "/page.js")
+        if origin is not None and not (is_script or self._hosts.is_own_page(origin, host, site)):
             return 403, OTHER_SITE + _advice(_with_port(origin))
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             return 413, TOO_LARGE

@@ -15,6 +15,7 @@ from eval.asking import reply
 from eval.serve.guard import STOPPING
 from pipeline.errors import PipelineError
 from pipeline.pictures.images import BadImageError, picture_of
+from pipeline.pictures.sources import MAX_FILE_BYTES
 from pipeline.runs.arguments import Question, job_for
 from pipeline.runs.encoding import Features
 from pipeline.runs.heat import GRADIENT, Heat, data_address
@@ -38,7 +39,7 @@ class ModelWorker:
         self._features: OrderedDict[str, Features] = OrderedDict()
         self._thread, self._turn = ThreadPoolExecutor(1), asyncio.Lock()
         self.health = {"status": "ok", "run": name, "answers": len(model.vocabulary.answers)}
-        self.health |= {"calibrated": model.calibrated}
+        self.health |= {"calibrated": model.calibrated, "max_bytes": MAX_FILE_BYTES}
         # Whatever is loaded on first use is loaded now, and a run that cannot answer is refused.
         Image.new("RGB", (64, 64)).save(blank := io.BytesIO(), "PNG")
         self._thread.submit(self.ask, Asked(blank, Question("What is this?"))).result()

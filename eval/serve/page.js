@@ -1,156 +1,259 @@
 // Whatever a user or the model wrote goes in through textContent, and so stays text.
 const $ = (id) => document.getElementById(id);
 const copyOf = (id) => $(id).content.firstElementChild.cloneNode(true);
-const GONE = 410;
+const [GONE, TOO_LARGE] = [410, 413];
 const MOST_CARDS = 100;
+const [SECONDS, SECONDS_PER_MB] = [30, 2]; // to wait for a reply
+// An answer is a guess if it is more likely wrong than right, or the next is nearly as likely.
+const [LIKELY, CLEAR_LEAD] = [0.5, 0.2];
+const NO_SERVER = "The server does not answer. Is “pipeline serve” still running?";
 
 let shown = null; // { file, key } of the picture on the page
-let arriving = null; // a promise, while another is being read
-let attention = null;
+let arriving = null; // { file, ready } of another, while it is being read
+let mapped = null; // { question, attention } of the card whose map is on the picture
+let choices = []; // for the next question
+let maxBytes = Infinity;
+
+// The server
 
 async function post(address, fields) {
   const body = new FormData();
   for (const [name, value] of Object.entries(fields)) body.append(name, value);
-  const response = await fetch(address, { method: "POST", body }).catch(() => {
-    throw new Error("The server does not answer. Is “pipeline serve” still running?");
-  });
-  const reply = await response.json().catch(() => ({}));
-  if (response.ok) return reply;
-  const message = reply.error ?? `The server refused (${response.status}). Try again.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  const seconds = Math.round(SECONDS + (SECONDS_PER_MB * (fields.image?.size ?? 0)) / 1e6);
+  const signal = AbortSignal.timeout(1000 * seconds);
+  const response = await fetch(address, { method: "POST", body, signal }).catch(() => null);
+  const reply = await response?.json().catch(() => null);
+  if (response?.ok && reply) return reply;
+  let message = reply?.error;
+  if (signal.aborted) message = `The server gave no reply in ${seconds} seconds. Try again.`;
+  else if (response?.status === TOO_LARGE) message ??= "It is too large for the server's proxy.";
+  else if (!response || response.status >= 500) message ??= NO_SERVER;
+  message ??= `The server refused (${response.status}). Try again.`;
+  throw Object.assign(new Error(message), { status: response?.status });
 }
 
-function complain(message) {
-  $("error").textContent = message;
-  $("error").hidden = !message;
+async function upload(file) {
+  if (file.size <= maxBytes) return post("api/pictures", { image: file });
+  throw new Error(`It is larger than the limit of ${maxBytes.toLocaleString("en")} bytes.`);
 }
 
-function percent(probability) {
-  if (probability > 0.995) return ">99%";
-  return probability < 0.005 ? "<1%" : `${Math.round(100 * probability)}%`;
+async function answerTo(picture, fields) {
+  try {
+    return await post("api/ask", { ...fields, picture: picture.key });
+  } catch (error) {
+    if (error.status !== GONE) throw error;
+    return post("api/ask", { ...fields, image: picture.file });
+  }
+}
+
+// The picture
+
+function complain(message, place = "error") {
+  $(place).textContent = message;
+  $(place).hidden = !message;
+  if (message) reveal($(place));
+}
+
+function reveal(element) {
+  // On a narrow screen the picture stays above all else, and would cover it.
+  const [above, own] = [$("looking"), element].map((one) => one.getBoundingClientRect());
+  const isUnder = own.left < above.right && !$("looking").contains(element);
+  element.style.scrollMargin = `${isUnder ? above.height + 8 : 8}px 0 8px`;
+  element.scrollIntoView({ block: "nearest" });
 }
 
 function take(file) {
   complain("");
+  complain("", "refusal");
   $("reading").hidden = false;
   $("status").textContent = "Reading the picture.";
-  const mine = post("api/pictures", { image: file })
-    .then((reply) => mine === arriving && display(file, reply))
-    .catch((error) => mine === arriving && complain(`${file.name}: ${error.message}`))
+  const picture = (arriving = { file });
+  picture.ready = upload(file)
+    .then((reply) => picture === arriving && display(picture, reply))
+    .catch((error) => {
+      const kept = shown ? ` Questions are still about ${shown.file.name}.` : "";
+      if (picture === arriving) complain(`${file.name}: ${error.message}${kept}`, "refusal");
+    })
     .finally(() => {
-      if (mine !== arriving) return;
+      if (picture !== arriving) return;
       arriving = null;
       $("reading").hidden = true;
     });
-  arriving = mine;
 }
 
-function display(file, reply) {
-  shown = { file, key: reply.picture };
-  Object.assign($("picture"), { src: reply.preview, alt: file.name });
-  $("stage").classList.add("filled");
-  $("frame").hidden = $("empty").hidden = false;
+function display(picture, reply) {
+  shown = Object.assign(picture, { key: reply.picture });
+  Object.assign($("picture"), { src: reply.preview, alt: picture.file.name });
+  $("name").textContent = picture.file.name;
+  document.body.classList.add("filled");
+  $("frame").hidden = false;
   $("invitation").hidden = true;
   $("choose").textContent = "Another picture";
-  $("answers").replaceChildren();
+  for (const card of [...$("answers").children]) if (card.picture !== picture) card.remove();
   $("status").textContent = "The picture is ready. Ask a question.";
   select(null, null);
-  $("question").focus();
+  if (document.activeElement !== $("choice")) $("question").focus();
 }
 
 function select(card, map) {
-  attention = map;
+  mapped = map?.attention ? map : null;
   for (const other of $("answers").children) {
     const button = other.querySelector(".look");
     other.classList.toggle("current", other === card);
     button.setAttribute("aria-pressed", other === card);
     button.textContent = other === card ? "Shown on the picture" : "Show where it looked";
   }
-  if (map) {
-    $("heat").src = map.image;
-    $("top").textContent = map.top.toFixed(1);
-    $("colours").style.background = map.scale;
+  if (mapped) {
+    $("heat").src = mapped.attention.image;
+    $("top").textContent = mapped.attention.top.toFixed(1);
+    $("colours").style.background = mapped.attention.scale;
+    $("about").textContent = mapped.question;
   }
   drawAttention();
 }
 
 function drawAttention() {
-  $("toggle").hidden = !attention;
-  $("heat").hidden = $("scale").hidden = !attention || !$("show-heat").checked;
+  $("toggle").hidden = !mapped;
+  $("heat").hidden = $("scale").hidden = !mapped || !$("show-heat").checked;
 }
 
-function fill(card, reply) {
-  const sure = reply.prediction !== null;
-  const verdict = card.querySelector(".verdict");
-  const [answer, detail] = verdict.children;
-  answer.textContent = sure ? reply.prediction : "Not sure";
-  detail.textContent = `${sure ? "" : "at best "}${percent(reply.confidence)} confidence`;
+// Choices
+
+function setChoices(listed) {
+  choices = listed;
+  $("chosen").replaceChildren(
+    ...listed.map((text) => {
+      const chip = copyOf("chip");
+      chip.firstElementChild.textContent = text;
+      chip.lastElementChild.setAttribute("aria-label", `Remove ${text}`);
+      chip.lastElementChild.addEventListener("click", () => {
+        setChoices(choices.filter((other) => other !== text));
+        $("choice").focus();
+      });
+      return chip;
+    }),
+  );
+}
+
+function addChoice() {
+  const text = $("choice").value.trim();
+  const isNew = !choices.some((other) => other.toLowerCase() === text.toLowerCase());
+  if (text && isNew) setChoices([...choices, text]);
+  $("choice").value = "";
+}
+
+// Answers
+
+function percent(probability) {
+  if (probability > 0.995) return ">99%";
+  return probability < 0.005 ? "<1%" : `${Math.round(100 * probability)}%`;
+}
+
+function verdictOf({ prediction, confidence, calibrated, answers }) {
+  if (!calibrated) return ["rough", prediction, "no confidence: the model was not calibrated"];
+  const sure = `${percent(confidence)} confidence`;
+  if (prediction === null) return ["unsure", "Not sure", `at best ${sure}`];
+  const isGuess = confidence < LIKELY || confidence - (answers[1]?.probability ?? 0) < CLEAR_LEAD;
+  return isGuess ? ["guess", prediction, `only a guess, ${sure}`] : ["likely", prediction, sure];
+}
+
+function fill(card, question, reply) {
+  const [kind, answer, detail] = verdictOf(reply);
+  const [verdict, actions] = [".verdict", ".actions"].map((part) => card.querySelector(part));
+  verdict.firstElementChild.textContent = answer;
+  verdict.lastElementChild.textContent = detail;
   verdict.hidden = false;
-  card.classList.toggle("unsure", !sure);
+  card.classList.add(kind);
   card.querySelector(".waiting").remove();
   for (const { answer, probability } of reply.answers) {
     if (reply.unscored.includes(answer)) continue;
     const rank = copyOf("rank");
     rank.firstElementChild.textContent = answer;
     rank.querySelector("i").style.width = `${100 * probability}%`;
-    rank.lastElementChild.textContent = percent(probability);
+    rank.lastElementChild.textContent = reply.calibrated ? percent(probability) : probability.toFixed(2);
     card.querySelector(".ranking").append(rank);
   }
-  const look = card.querySelector(".look");
   for (const [words, title] of [
     [reply.unknown_words, "The model does not know these words"],
     [reply.unscored, "Never training answers, so not considered"],
   ]) {
     const note = { className: "caution", textContent: `${title}: ${words.join(", ")}.` };
-    if (words.length) look.before(Object.assign(document.createElement("p"), note));
+    if (words.length) actions.before(Object.assign(document.createElement("p"), note));
   }
+  const [look, map] = [card.querySelector(".look"), { question, attention: reply.attention }];
   look.hidden = !reply.attention;
   look.addEventListener("click", () => {
     $("show-heat").checked = true;
-    select(card, reply.attention);
-    $("stage").scrollIntoView({ block: "nearest" });
+    select(card, map);
   });
-  $("status").textContent = `${answer.textContent}, ${detail.textContent}.`;
+  select(card, map);
+  $("status").textContent = `${answer}, ${detail}.`;
+  if (card === $("answers").firstElementChild) reveal(card.querySelector(".head"));
+}
+
+function cardFor(picture, question, listed) {
+  const card = Object.assign(copyOf("card"), { picture });
+  const [among, again] = [".among", ".again"].map((part) => card.querySelector(part));
+  card.querySelector(".asked").textContent = question;
+  among.textContent = `Chosen among: ${listed.join(" · ")}`;
+  among.hidden = again.hidden = !listed.length;
+  again.addEventListener("click", () => {
+    setChoices(listed);
+    $("question").focus();
+    reveal($("form"));
+  });
+  return card;
 }
 
 async function ask() {
-  const question = $("question").value.trim();
-  if (!question) return complain("Type a question first.");
-  const before = shown;
-  if (arriving) {
-    while (arriving) await arriving;
-    if (shown === before) return; // it was refused, and the question was meant for it
+  addChoice();
+  const [picture, question, listed] = [arriving ?? shown, $("question").value.trim(), choices];
+  // After a second Enter the question has gone into its card.
+  if (!question) return $("answers").children.length || complain("Type a question first.");
+  if (!picture) return complain("Add a picture first: drop it, paste it or choose it.");
+  if (listed.length === 1) {
+    return complain(`“${listed[0]}” is the only choice. Add each choice by itself, two at least.`);
   }
-  if (!shown) return complain("Add a picture first: drop it, paste it or choose it.");
-  const { file, key } = shown;
-  const fields = { question, choices: $("options").open ? $("choices").value : "", explain: 1 };
-  const card = copyOf("card");
-  card.querySelector(".asked").textContent = question;
+  const card = cardFor(picture, question, listed);
   complain("");
+  complain("", "refusal");
   $("answers").prepend(card);
   $("answers").children[MOST_CARDS]?.remove();
-  $("empty").hidden = true;
   $("question").value = "";
+  setChoices([]);
   $("status").textContent = "Answering.";
+  const giveBack = () => {
+    card.remove();
+    if ($("question").value) return;
+    $("question").value = question;
+    if (!choices.length) setChoices(listed);
+  };
+  await picture.ready;
+  if (picture !== shown) return giveBack(); // it was refused, and the question was meant for it
   try {
-    const reply = await post("api/ask", { ...fields, picture: key }).catch((error) => {
-      if (error.status !== GONE) throw error;
-      return post("api/ask", { ...fields, image: file });
-    });
-    if (!card.isConnected) return; // another picture has come
-    fill(card, reply);
-    select(card, reply.attention);
+    const reply = await answerTo(picture, { question, choices: JSON.stringify(listed), explain: 1 });
+    if (card.isConnected) fill(card, question, reply); // or else another picture has come
   } catch (error) {
     if (!card.isConnected) return;
-    card.remove();
-    $("question").value ||= question;
+    giveBack();
     complain(error.message);
   }
 }
 
+// Events
+
 $("form").addEventListener("submit", (event) => {
   event.preventDefault();
   ask();
+});
+$("choice").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.isComposing || !event.target.value.trim()) return;
+  event.preventDefault();
+  addChoice();
+});
+$("add").addEventListener("click", () => {
+  addChoice();
+  $("choice").focus();
 });
 $("file").addEventListener("change", ({ target }) => {
   if (target.files.length) take(target.files[0]);
@@ -177,13 +280,14 @@ for (const kind of ["dragover", "dragleave", "drop"]) {
     document.body.classList.toggle("dragging", kind === "dragover");
     if (kind !== "drop") return;
     if (files.length) take(files[0]);
-    else complain("That was not a file. Save the picture and drop the file, or copy it and paste it.");
+    else complain("That was not a file. Save the picture and drop the file, or copy it and paste it.", "refusal");
   });
 }
 
-fetch("api/health")
+fetch("api/health", { signal: AbortSignal.timeout(1000 * SECONDS) })
   .then((response) => response.json())
-  .then(({ run, answers }) => {
+  .then(({ run, answers, max_bytes }) => {
     $("model").textContent = `${run} · ${answers.toLocaleString("en")} answers learnt`;
+    maxBytes = max_bytes;
   })
-  .catch(() => complain("The server does not answer. Is “pipeline serve” still running?"));
+  .catch(() => complain(NO_SERVER));

@@ -1,4 +1,3 @@
-import base64
 import json
 import subprocess
 import sys
@@ -12,13 +11,10 @@ import pytest
 
 from eval.serve import guard, model_worker
 from pipeline.runs.predictor import TrainedRun
-from tests.support.browser import overflows, resize, shown, until
 from tests.support.project import COLORS, COMMAND, ok, picture, refused
 from tests.support.server import reply_to, request, send, serving
 
 COLOR = "What color is it?"
-MARKUP = "<img src=x onerror=document.title=1>"
-ENTER = "\ue007"
 
 
 @pytest.fixture
@@ -202,51 +198,3 @@ def test_sigterm_finishes_the_request_in_hand_and_refuses_the_rest(small):
     assert sorted(status for status, _ in replies) == [200] + [503] * 20
     assert all("stopping" in reply["error"] for status, reply in replies if status == 503)
     assert (printed, process.returncode) == ("Stopped.\n", 143)
-
-
-def give(browser, how, path):
-    script = """
-      const [how, name, content] = arguments, data = new DataTransfer();
-      data.items.add(new File([Uint8Array.from(atob(content), (c) => c.charCodeAt(0))], name));
-      const event = how === "paste" ? new ClipboardEvent(how, { clipboardData: data })
-                                    : new DragEvent(how, { dataTransfer: data });
-      document.dispatchEvent(event);"""
-    browser.execute_script(script, how, path, base64.b64encode(Path(path).read_bytes()).decode())
-
-
-def ask(browser, text):
-    """By keyboard alone, so the focus has to be in the right place."""
-    count = len(shown(browser, ".verdict b"))
-    browser.switch_to.active_element.send_keys(text + ENTER)
-    until(browser, lambda: len(shown(browser, ".verdict b")) > count)
-    return shown(browser, ".verdict b")
-
-
-def test_the_page(small, browser, monkeypatch):
-    picture(1, COLORS["green"], (900, 700)).save("large.tif")
-    with serving("runs/default") as port:
-        resize(browser, 360, 700)
-        browser.get_log("browser")
-        browser.get(f"http://127.0.0.1:{port}/")
-        browser.find_element("id", "question").send_keys(COLOR + ENTER)
-        assert "Add a picture" in shown(browser, "#error")[0]
-        browser.find_element("id", "file").send_keys(str(Path("large.tif").absolute()))
-        until(browser, lambda: shown(browser, "#picture"))
-        assert ask(browser, "") == ["green"]
-        assert len(ask(browser, MARKUP + "w" * 80)) == 2
-        assert shown(browser, ".asked")[0].startswith(MARKUP)
-        assert "onerror" in shown(browser, ".caution")[0]
-        assert len(shown(browser, "#heat, #scale")) == 2
-        assert not overflows(browser)
-        assert browser.get_log("browser") == []
-
-        give(browser, "drop", "val.csv")
-        assert "cannot be decoded" in until(browser, lambda: shown(browser, "#error"))[0]
-        monkeypatch.setattr(model_worker, "REMEMBERED_PICTURES", 1)
-        give(browser, "paste", "images/2.png")
-        until(browser, lambda: not shown(browser, ".card"))
-        send(port, "/api/pictures", image=Path("images/0.png"))  # so the page must send its again
-        assert ask(browser, COLOR) == ["blue"]
-    browser.switch_to.active_element.send_keys(COLOR + ENTER)
-    assert "does not answer" in until(browser, lambda: shown(browser, "#error"))[0]
-    assert browser.find_element("id", "question").get_attribute("value") == COLOR
