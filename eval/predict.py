@@ -11,7 +11,14 @@ from pipeline.cli.options import PATH, show
 
 
 @click.command()
-@click.option("--images", type=PATH, metavar="DIR", required=True, help="The pictures' folder.")
+@click.option(
+    "--images",
+    type=PATH,
+    metavar="DIR",
+    required=True,
+    multiple=True,
+    help="The pictures' folder. Repeatable.",
+)
 @click.option("--data", metavar="TABLE", help="Rows that each name a picture and a question.")
 @click.option(
     "--columns",

@@ -132,10 +132,10 @@ class _Entry:
 class Pictures:
     """Those under --images, numbered in the order in which they are best read."""
 
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: Listing, folders: str) -> None:
         self.names, self.sources = list(listing.files), list(listing.files.values())
         self._numbers = {name: number for number, name in enumerate(self.names)}
-        self._folder, reader = printable(listing.folder), Reader()
+        self._folder, reader = folders, Reader()
         origin = printable(listing.folder.resolve())
         index: Any = {name: _Entry(at, origin, reader) for name, at in listing.files.items()}
         self._matcher = ImageMatcher(index)

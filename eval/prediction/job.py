@@ -14,13 +14,13 @@ from eval.prediction.inputs import EveryPicture, Pictures, Table, table_path
 from eval.prediction.journal import Journal, Task, journal_for
 from pipeline.errors import PipelineError
 from pipeline.pictures.decoding import Job
-from pipeline.pictures.listing import find_images
 from pipeline.pictures.sources import file_stamp
 from pipeline.runs.arguments import checked
 from pipeline.runs.explanation import Outcome
 from pipeline.runs.manifest import encode
 from pipeline.runs.outputs import check_output, writing
 from pipeline.runs.own_data import reads_as_earlier
+from pipeline.runs.pictures import Folders
 from pipeline.runs.predictor import TrainedRun
 from pipeline.system.console import Progress, say
 from pipeline.system.hashes import json_hash
@@ -31,7 +31,7 @@ FAILURES_SHOWN, DIGITS = 5, 6
 
 
 def predict_table(
-    images: Path,
+    images: Sequence[Path],
     data: str | None,
     columns: str | None,
     questions: Sequence[str],
@@ -46,9 +46,10 @@ def predict_table(
     questions, listed = [checked(text).text for text in questions], typed_choices(choices)
     source = table_path(data, columns) if data else None
     _check_output(output, source)
-    model, listing = loaded(run, min_confidence, trust_code, device), find_images(images)
+    model, folders = loaded(run, min_confidence, trust_code, device), Folders(images)
+    listing = folders.listing()
     model.specs  # noqa: B018 (it refuses a run that cannot see pictures)
-    remembered, pictures = model.members[0][0].manifest.columns, Pictures(listing)
+    remembered, pictures = model.members[0][0].manifest.columns, Pictures(listing, folders.path)
     earlier = source is not None and reads_as_earlier(model.members[0][0], source)
     rows = (
         Table(source, columns, remembered, earlier) if source else EveryPicture(listing, questions)
