@@ -15,6 +15,7 @@ from eval.prediction import journal, writers
 from pipeline.encoders.encoder import Encoder
 from pipeline.runs import predictor
 from pipeline.runs.predictor import TrainedRun
+from tests.support.kinds import train_kind
 from tests.support.project import COLORS, SMALL, invoke, ok, picture, refused
 from tests.support.tables import read_rows
 
@@ -136,7 +137,7 @@ def test_a_column_of_choices():
 
 
 @pytest.mark.parametrize("change", ["nothing", "picture", "run"])
-def test_a_stopped_job_continues_unless_its_answers_are_stale(encoded, monkeypatch, run_of, change):
+def test_a_stopped_job_continues_unless_its_answers_are_stale(encoded, monkeypatch, tiny, change):
     answer, done = TrainedRun.answer, []
 
     def stopping(self, seen, *given, **more):
@@ -150,10 +151,10 @@ def test_a_stopped_job_continues_unless_its_answers_are_stale(encoded, monkeypat
         patch.setattr(TrainedRun, "answer", stopping)
         assert invoke(*EVERY, "--output", "out.csv").exit_code == 130
     assert not Path("out.csv").exists()
-    encoded.clear()
     if change == "picture":
         picture(0, COLORS["blue"]).save("images/0.png")
-    run = ("--run", run_of("own")) if change == "run" else ()
+    run = ("--run", train_kind("own", tiny)) if change == "run" else ()
+    encoded.clear()
     assert ok(*EVERY, "--output", "out.csv", *run)["predicted"] == 24
     assert sum(encoded) == {"nothing": 20, "picture": 21, "run": 24}[change]
     if not run:
@@ -229,3 +230,17 @@ def test_half_an_emoji_or_no_question_marks_only_its_row(suffix):
     *failed, last = read_rows(f"out{suffix}")
     assert all(row["error"] and not row["prediction"] for row in failed)
     assert (last["prediction"], last["note\\ud83d"]) == ("green", "a\\ud83d")
+
+
+def test_pictures_may_lie_in_several_folders():
+    Path("more").mkdir()
+    shutil.copy("images/2.png", "more/new.png")
+    predict(
+        [{"image": n, "question": COLOR} for n in ("1.png", "new.png")],
+        "out.jsonl",
+        "--images",
+        "more",
+    )
+    assert [row["prediction"] for row in read_rows("out.jsonl")] == ["green", "blue"]
+    assert ok(*EVERY, "--images", "more", "--output", "all.csv")["predicted"] == 25
+    assert read_rows("all.csv")[-1]["image"] == "more/new.png"

@@ -1,4 +1,4 @@
-"""Whatever made a run, its pack, `predict`, `ask` and `eval` give the same answers."""
+"""What a pack holds, and what it refuses. test_agreement.py checks its answers."""
 
 import json
 import shutil
@@ -13,59 +13,38 @@ import pipeline
 from pipeline.report import baselines
 from pipeline.runs.folder import write_manifest
 from pipeline.runs.manifest import Average
+from tests.support.kinds import train_kind
 from tests.support.project import invoke, ok, refused
 
 QUESTION = "What color is it?"
 RELEASED = sorted((Path(__file__).parents[1] / "released").glob("format-[12].zip"))
 
 
-def lines(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+def members_of(pack):
+    with safe_open(pack, "pt") as file:
+        return json.loads(file.metadata()["note"])["members"]
 
 
-def check_agreement(run):
-    ok("pack", "--run", run, "--output", "model.vqa")
-    scored = ok("eval", "--run", run, "--output", "eval.jsonl")
-    table = ("--images", "images", "--data", "val.csv", "--output", "out.jsonl")
-    assert ok("predict", *table, "--run", "model.vqa", "--trust-code")["predicted"] == 18
-    rows = lines("out.jsonl")
-    assert [row["prediction"] for row in rows] == [row["answer"] for row in lines("eval.jsonl")]
-    assert ok("eval", "--results", "out.jsonl", "--data", "val.csv")["overall"] == scored["overall"]
-    asking = ("ask", f"images/{rows[0]['image']}", rows[0]["question"], "--trust-code")
-    assert ok(*asking, "--run", run)["confidence"] == pytest.approx(rows[0]["confidence"], abs=0.01)
-    asking += ("--choices", "red,yellow")
-    expected = [pytest.approx(one, abs=1e-4) for one in ok(*asking, "--run", run)["answers"]]
-    assert ok(*asking, "--run", "model.vqa")["answers"] == expected
-
-
-@pytest.mark.parametrize(
-    "kind", ["relation", "blind", "own", "tuned", "modulated", "siglip", "blip-vqa"]
-)
-def test_all_agree_and_the_pack_tells_nothing(project, run_of, kind):
-    check_agreement(run := run_of(kind))
+@pytest.mark.parametrize("kind", ["relation", "attention-gamma", "fit-best"])
+def test_a_pack_tells_nothing_of_the_data(project, tiny, kind):
+    ok("pack", "--run", train_kind(kind, tiny), "--output", "model.vqa")
     content = Path("model.vqa").read_bytes()
-    for secret in (run.parents[2].name, run.parents[1].name, QUESTION, ".csv", ".png", ".zarr"):
+    for secret in (project.name, tiny["blip"].parent.name, QUESTION, ".csv", ".png", ".zarr"):
         assert secret.encode() not in content
-    with safe_open("model.vqa", "pt") as file:
-        (member,) = json.loads(file.metadata()["note"])["members"]
-    assert not {"last.safetensors", "trained_on.safetensors"} & member["files"].keys()
-    assert ("tint" in member["vocabulary"]["words"]) == (kind not in ("siglip", "blip-vqa"))
+    for member in members_of("model.vqa"):
+        assert not {"last.safetensors", "trained_on.safetensors"} & member["files"].keys()
 
 
-def test_a_sum_of_runs_on_two_encoders(project, run_of):
-    members = {"a": run_of("siglip"), "b": run_of("blip-vqa"), "c": run_of("siglip")}
-    run = run_of("siglip").with_name("sum")
-    for name, member in members.items():
-        shutil.copytree(member, run / name)
-    weights = {"a": 0.3, "b": 0.5, "c": -0.7}
+def test_a_sum_of_runs_keeps_a_shared_encoder_once(project, tiny):
+    weights, run = {"a": 0.3, "b": 0.5, "c": -0.7}, Path("runs/sum")
+    for name, kind in zip(weights, ("siglip", "blip", "siglip"), strict=True):
+        shutil.copytree(train_kind(f"{kind}-summary", tiny), run / name)
     write_manifest(run, Average(members=weights, temperature=0.7, question_only=""))
-    check_agreement(run)
-    with safe_open("model.vqa", "pt") as file:
-        first, second, third = json.loads(file.metadata()["note"])["members"]
+    ok("pack", "--run", run, "--output", "model.vqa")
+    first, second, third = members_of("model.vqa")
     assert first["files"] == third["files"] != second["files"]
-    rows = pipeline.load_run(run).predict(
-        "images/0.png", [QUESTION] * 2, [["red"], ["a", "b", "c"]]
-    )
+    choices = [["red"], ["a", "b", "c"]]  # a negative weight must not revive the padding
+    rows = pipeline.load_run("model.vqa").predict("images/0.png", [QUESTION] * 2, choices)
     assert (rows[0]["prediction"], rows[0]["runner_up"]) == ("red", None)
 
 
@@ -96,16 +75,19 @@ def test_a_changed_pack_is_refused(small):
     assert "would replace" in refused("pack", "--output", "val.csv")
 
 
-def test_a_pack_of_an_own_model_needs_trust(project, run_of, monkeypatch):
-    assert "--trust-code" in invoke("pack", "--run", run_of("own"), "--output", "own.vqa").stderr
+def test_a_pack_of_an_own_model_needs_trust(project, tiny, monkeypatch):
+    assert (
+        "--trust-code"
+        in invoke("pack", "--run", train_kind("own", tiny), "--output", "own.vqa").stderr
+    )
     monkeypatch.delitem(sys.modules, "examples.stacked_attention")
     assert "--trust-code" in refused("ask", "images/0.png", QUESTION, "--run", "own.vqa")
     assert "examples.stacked_attention" not in sys.modules
 
 
-def test_blip_sees_only_a_sample_of_wrong_pictures(run_of, monkeypatch):
+def test_blip_sees_only_a_sample_of_wrong_pictures(project, tiny, monkeypatch):
     monkeypatch.setattr(baselines, "BLIP_SAMPLE", 5)
-    result = ok("report", run_of("blip-vqa"), "--output", "page.html")
+    result = ok("report", train_kind("blip-summary", tiny), "--output", "page.html")
     assert result["other_image_questions"] == 5
     assert result["gain"] is not None
     assert "a sample of 5" in Path("page.html").read_text()
