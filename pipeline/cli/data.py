@@ -54,4 +54,5 @@ def _as_text(result: dict[str, Any]) -> str:
         lines += [f"Passed over: {', '.join(result['passed_over'])}"]
     if not {"val"} & result["splits"].keys() and {"train", "all"} & result["splits"].keys():
         lines += ["There is no val split, so `train` will hold out a tenth of the pictures."]
-    return "\n".join(lines)
+    # A file's name need not be UTF-8. Its odd bytes are shown as they are in a store.
+    return "\n".join(lines).encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -12,7 +12,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,6 +59,9 @@ def saved_rows(
     """
     if isinstance(data, list) and not data:
         raise PipelineError("data= is an empty list, so there are no questions.")
+    if isinstance(data, Iterator) and not hasattr(data, "schema"):  # rows, or a folder's glob
+        first = list(islice(data, 1))
+        data = [*first, *data] if first and _is_paths(first) else chain(first, data)
     if data is None or _is_paths(data):
         yield Saved(data)
         return
@@ -107,7 +110,7 @@ def _is_paths(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return all(
             _is_path(item)
-            or (isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[1], Path))
+            or (isinstance(item, list | tuple) and len(item) == 2 and _is_path(item[1]))
             for item in data
         )
     return _is_path(data)
@@ -213,6 +216,9 @@ class _Writer:
         if isinstance(cell, Mapping):
             if cell.get("bytes"):
                 return self._plain(cell["bytes"], keep)
+            # Hugging Face gives a picture that lies on disk by its path alone.
+            if keep and "bytes" in cell and Path(cell.get("path") or "").is_file():
+                return self._picture(Path(cell["path"]).read_bytes())
             return {str(name): self._plain(inner, keep) for name, inner in cell.items()}
         if isinstance(cell, bytes | bytearray | Image.Image) or getattr(cell, "ndim", 0) > 1:
             return self._picture(_encoded(cell)) if keep else None

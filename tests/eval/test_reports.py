@@ -83,7 +83,7 @@ def test_what_was_left_out_or_trained_on_is_said_and_the_hint_works(small):
     page = Path(report["report"]).read_text()
     assert "no question-only model" in page
     for text in (result.stdout, page):
-        assert all(cause in text for cause in ("are missing", "are blank", "TRAINED ON 3"))
+        assert all(cause in text for cause in ("are missing", "have no answer", "TRAINED ON 3"))
 
 
 def test_only_a_report_is_replaced(small):

@@ -19,7 +19,6 @@ from pipeline.system.hashes import content_key
 from tests.questions.test_layouts import A, B, said
 from tests.support.project import ok, picture
 
-SMALL = {"word_vectors": "none", "model": "updown", "classifier_width": 8, "learning_rate": 0.02}
 BY_COLUMN = {name: [A[name], B[name]] for name in A}
 TABLES = {
     "dicts": lambda: [A, B | {"answer": 2}],
@@ -41,6 +40,11 @@ TABLES = {
 }
 
 
+@pytest.fixture
+def small(tiny):
+    return {"model": "light", "sentence_encoder": str(tiny["sentence_encoder"])}
+
+
 def table(data, **options):
     with saved_rows(data, **options) as rows:
         return find_data(rows.data, **options).choose().table
@@ -55,6 +59,12 @@ def rows_of(split, image=str):
 def test_every_kind_of_table_reads_as_a_file(kind):
     assert said(table(TABLES[kind]())) == [tuple(A.values()), tuple(B.values())]
     assert pipeline.score({1: "yes", 2: "3"}, TABLES[kind]())["overall"] == 50
+
+
+def test_paths_pass_through_in_every_form():
+    pd.DataFrame([A, B]).to_csv("x.csv")
+    for data in (["x.csv"], [("val", "x.csv")], {"val": ["x.csv"]}, Path().glob("*.csv")):
+        assert len(table(data)) == 2
 
 
 def test_other_names_gaps_and_results_in_a_frame():
@@ -84,7 +94,10 @@ def test_a_picture_is_the_same_however_a_row_holds_it():
     hub = datasets.Dataset.from_list([A | {"image": content}]).cast_column(
         "image", datasets.Image()
     )
-    for data in ([A | {"image": cell} for cell in held], [{"messages": chat}], hub):
+    on_disk = datasets.Dataset.from_list([A | {"image": "a.jpg"}]).cast_column(
+        "image", datasets.Image()
+    )
+    for data in (on_disk, [A | {"image": cell} for cell in held], [{"messages": chat}], hub):
         assert set(table(data)["image"].to_pylist()) == {f"content:{content_key(content)}"}
 
 
@@ -100,17 +113,17 @@ def test_a_picture_made_in_memory_is_saved_exactly_and_a_mask_is_not():
     assert not file.exists()
 
 
-def test_a_run_keeps_its_rows_and_is_the_run_of_the_same_files(project):
-    by_file = pipeline.train(run="by-file", settings=SMALL, epochs=2)["epochs"]
+def test_a_run_keeps_its_rows_and_is_the_run_of_the_same_files(project, small):
+    by_file = pipeline.train(run="by-file", settings=small, epochs=2)["epochs"]
     data = {s: rows_of(s, lambda name: Image.open(f"images/{name}")) for s in ("train", "val")}
     assert len(pipeline.Dataset(data=data, split="val")) == 18
     for file in Path().glob("*.csv"):
         file.unlink()
-    pipeline.train(data=data, settings=SMALL, epochs=1)
-    by_rows = pipeline.train(settings=SMALL, epochs=2)["epochs"]
+    pipeline.train(data=data, settings=small, epochs=1)
+    by_rows = pipeline.train(settings=small, epochs=2)["epochs"]
     assert [e["val_loss"] for e in by_rows] == pytest.approx([e["val_loss"] for e in by_file])
     with pytest.raises(PipelineError, match=r"other data.*val\.jsonl have changed"):
-        pipeline.train(data=data | {"val": data["val"][1:]}, settings=SMALL, epochs=2)
+        pipeline.train(data=data | {"val": data["val"][1:]}, settings=small, epochs=2)
     assert len(list(Path("runs/default", ROWS).iterdir())) == 1
     shutil.move("runs/default", "moved")
     own = ok("eval", "--run", "moved", "--features", "features.zarr")
@@ -118,9 +131,9 @@ def test_a_run_keeps_its_rows_and_is_the_run_of_the_same_files(project):
     assert ok("report", "moved", "--features", "features.zarr")["question_only"] is not None
 
 
-def test_evaluate_knows_a_runs_own_rows_from_others(project):
+def test_evaluate_knows_a_runs_own_rows_from_others(project, small):
     frame = pd.DataFrame(rows_of("train"))
-    pipeline.train(data=frame, settings=SMALL, epochs=1)
+    pipeline.train(data=frame, settings=small, epochs=1)
     own, other = pipeline.evaluate(data=frame), pipeline.evaluate(data=pl.DataFrame(rows_of("val")))
     assert (own["split"], own["trained_on"], other["questions"]) == ("val", 0, 18)
 
@@ -147,10 +160,10 @@ def test_fit_takes_its_pictures_from_the_rows(project, tiny):
     assert pipeline.evaluate(data=new)["questions"] == 9
 
 
-def test_train_finds_the_rows_pictures_in_a_store_made_from_them():
+def test_train_finds_the_rows_pictures_in_a_store_made_from_them(small):
     data = [A | {"image": picture(n), "answer": "ab"[n % 2]} for n in range(6)]
     network = {"backbone": "resnet18", "weights": "random", "stage": 2, "size": 32}
     pipeline.extract(data, **network)
-    pipeline.train(data=data, settings=SMALL, epochs=1)
+    pipeline.train(data=data, settings=small, epochs=1)
     assert ok("report", "--skip-baseline")["questions"] == 1
     assert "data:image/" in Path("runs/default/report.html").read_text()

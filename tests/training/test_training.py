@@ -139,7 +139,7 @@ def test_ask_needs_only_the_run_and_agrees_with_eval(trained):
     printed = ok("ask", paths[0], questions[0], "--run", "moved")["answers"]
     assert printed == run.ask(Image.open(paths[0]), questions[0])
     assert printed[0]["probability"] >= printed[1]["probability"] > 0
-    assert "empty" in refused("ask", paths[0], "?", "--run", "moved")
+    assert "has no words" in refused("ask", paths[0], "?", "--run", "moved")
     assert "none.png" in refused("ask", "none.png", "what?", "--run", "moved")
 
 
@@ -177,7 +177,7 @@ def test_mistakes_name_their_mend(arguments, message):
 @pytest.mark.parametrize("loss", ["softmax", "binary"])
 def test_the_loss_equals_pytorchs_on_dense_targets(loss):
     answers = [["a"] * 7 + ["B"] * 2 + ["rare"], ["b"], ["other"]]
-    table = pa.table({"question": ["q"] * 3, "answers": answers})
+    table = pa.table({"question": ["q"] * 3, "answers": answers, "alternatives": [False] * 3})
     vocabulary = Vocabulary.of(table, 2)
     targets, logits = Targets(table, vocabulary, loss), torch.randn(2, 2)
     assert (vocabulary.answers, targets.learnable.tolist()) == (["a", "B"], [0, 1])
@@ -248,3 +248,9 @@ def test_the_second_papers_baseline_continues_exactly(project):
     ok(*train, 2, "--run", "unbroken")
     assert same_weights(RUN / "last.safetensors", "unbroken/last.safetensors")
     assert ok("eval")["questions"] == 18
+
+
+def test_each_accepted_spelling_is_a_whole_target():
+    table = pa.table({"question": ["q"], "answers": [list("abcd")], "alternatives": [True]})
+    targets = Targets(table, Vocabulary.of(table, 4), "binary")
+    assert targets.wanted(np.array([0])).weights.tolist() == [1] * 4
