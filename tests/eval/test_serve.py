@@ -156,11 +156,13 @@ def test_nothing_is_computed_for_a_client_that_has_left(port, monkeypatch):
         return answer(run, pairs, top)
 
     monkeypatch.setattr(TrainedRun, "answer", held_up)
-    picture(0, size=(400, 400)).save("large.png")
+    sides = (8, 180, 240, 400)  # uvicorn stops reading when 64 kB of a body are waiting
+    for side in sides:
+        picture(0, size=(side, side)).save(f"{side}.png")
     first = request(port, image=Path("images/1.png"), question="First")
     busy.wait(30)
-    leaving = [request(port, image=Path(n), question="Left") for n in ("large.png", "images/1.png")]
-    time.sleep(0.3)  # for both to be queued
+    leaving = [request(port, image=Path(f"{side}.png"), question="Left") for side in sides]
+    time.sleep(0.3)  # for all to be queued
     for connection in leaving:
         connection.close()
     last = request(port, image=Path("images/1.png"), question="Last")
