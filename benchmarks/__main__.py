@@ -7,7 +7,7 @@ import click
 
 from benchmarks import answering, cluster, extraction, growth, shortcuts, training
 from benchmarks.bench import Bench
-from pipeline.encoders.pretrained.families import BLIP, DEFAULT_SOURCES, SIGLIP
+from pipeline.encoders.defaults import BLIP, DEFAULT_SOURCES, SIGLIP
 
 USUAL = (
     *(extraction.resnet, extraction.siglip, extraction.phone, extraction.update),

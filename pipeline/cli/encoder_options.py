@@ -25,7 +25,8 @@ backbone = together(
     click.option(
         "--weights",
         metavar="HUB_ID|PATH|random",
-        help="Safetensors weights.  [default: the backbone's usual ones]",
+        help="Any vision model of transformers, timm or open_clip; a name may end in @REVISION.  "
+        "[default: the backbone's usual ones]",
     ),
     click.option("--stage", type=click.IntRange(1, 4), help="A ResNet's last stage.  [default: 3]"),
     click.option(
@@ -46,6 +47,7 @@ backbone = together(
     click.option(
         "--range",
         metavar="LOW,HIGH",
-        help="Black and white in 16-bit and floating-point pictures.  [default: from their values]",
+        help="Black and white in 16-bit and floating-point pictures. "
+        "Also replaces the windows of DICOM files.  [default: from their values]",
     ),
 )

@@ -6,6 +6,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pipeline.encoders.accelerate import Accelerated
+from pipeline.encoders.pretrained import adapter_of, blank_picture
 from pipeline.encoders.resnet.attention import SelfAttention
 from pipeline.encoders.resnet.int8 import Int8Backbone
 from pipeline.encoders.resnet.layout import output_shape, parse_blocks
@@ -36,10 +38,8 @@ class Encoder:
         # The kernels of int8 are the CPU's, wherever the model runs.
         self.device = torch.device("cpu") if self.precision == "int8" else device
         self.network: Callable[[Tensor], Tensor]
-        if spec.family != "resnet":
-            from pipeline.encoders.pretrained.vision import VisionTower
-
-            self.network = VisionTower(spec.config, weights, self.device, self.precision)
+        if not spec.is_cut:
+            self.network = _image_tower(spec, weights, self.device, self.precision)
             return
         network = resnet(spec, weights)
         # The fused kernels' ReLU turns NaN into 0, so bad weights are sought before fusing.
@@ -56,6 +56,19 @@ class Encoder:
         """(I, size, size, 3) bytes to (I, K, C), on the device."""
         with torch.inference_mode():
             return self.network(torch.tensor(pixels, device=self.device))
+
+
+def _image_tower(
+    spec: Extraction, weights: Tensors, device: torch.device, precision: str
+) -> Callable[[Tensor], Tensor]:
+    example = (blank_picture(spec.size),)
+    tower = Accelerated(*adapter_of(spec, weights).image_tower(), example, device, precision)
+    mean, spread = torch.tensor([spec.mean, spec.spread], device=device) * 255
+
+    def features(pixels: Tensor) -> Tensor:
+        return tower(pixels.float().sub_(mean).div_(spread).permute(0, 3, 1, 2)).rows().float()
+
+    return features
 
 
 def resnet(spec: Extraction, weights: Tensors) -> Backbone:

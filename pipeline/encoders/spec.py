@@ -1,7 +1,5 @@
 """All that decides a store's values, as data. The list of images is no part of it."""
 
-import hashlib
-import json
 from typing import Any, Literal
 
 import msgspec
@@ -9,6 +7,7 @@ import msgspec
 from pipeline.encoders.resnet.layout import Place, output_shape
 from pipeline.errors import differences
 from pipeline.pictures.spec import PIXEL_RULES, Range
+from pipeline.system.hashes import json_hash
 from pipeline.system.sketches import unlike
 
 Colour = tuple[float, float, float]
@@ -21,12 +20,12 @@ IMAGENET_MEAN, IMAGENET_SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 class Extraction(msgspec.Struct, frozen=True, kw_only=True, tag="extraction", tag_field="source"):
     """Features computed from images."""
 
-    family: str = "resnet"  # or that of a pretrained vision transformer
-    backbone: str  # a ResNet's architecture, or else the family
-    config: dict[str, Any] = {}  # what a transformer needs beside its weights
+    family: str = "resnet"  # torchvision's; or the library that builds the network
+    backbone: str  # the architecture
+    config: dict[str, Any] = {}  # what the library needs beside the weights
     weights: str  # hash of the weights before the cut, tuned self-attention included
     text: str | None = None  # hash of the text side's weights
-    stage: int = 0  # a ResNet's cut; transformers are run whole
+    stage: int = 0  # a ResNet's cut; other networks are run whole
     block: int = 0  # the last block of `stage` that is run
     attention: str | None = None  # the blocks with self-attention
 
@@ -50,11 +49,21 @@ class Extraction(msgspec.Struct, frozen=True, kw_only=True, tag="extraction", ta
     managed: bool = False  # whether a picture had a colour profile that matters, or further bands
     needs_rules_3: bool = False  # whether a picture would differ under rules 2
     weights_source: str | None = None
+    weights_revision: str | None = None  # the commit on the Hub
     weights_stamp: str | None = None  # while a checkpoint's files keep it, they are not read again
 
     @property
     def cut(self) -> Place:
         return self.stage, self.block
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether these are a ResNet's inner maps, full of zeros, and no finished output."""
+        return self.family == "resnet"
+
+    @property
+    def title(self) -> str:
+        return f"{self.backbone} stage {self.stage}" if self.is_cut else self.backbone
 
     @property
     def locations(self) -> int:
@@ -89,12 +98,11 @@ def describe(identity: Identity) -> dict[str, Any]:
     described.pop("detector", None)  # a sketch, which is never compared by equality
     if isinstance(identity, Extraction):
         del described["managed"], described["weights_source"], described["weights_stamp"]
-        del described["needs_rules_3"]
+        del described["needs_rules_3"], described["weights_revision"]
         described["precision"] = "int8" if identity.precision == "int8" else "floating point"
         described["range"] = identity.range and range_text(identity.range)
         for key in ("calibration", "config"):
-            text = json.dumps(described[key], sort_keys=True).encode()
-            described[key] = hashlib.sha256(text).hexdigest()[:32] if described[key] else None
+            described[key] = json_hash(described[key]) if described[key] else None
     return described
 
 

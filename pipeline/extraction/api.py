@@ -6,16 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.encoders.encoder import auto_precision
-from pipeline.encoders.pretrained.families import FAMILIES
-from pipeline.encoders.resnet.layout import DEPTHS
-from pipeline.encoders.resnet.published import backbone_of
 from pipeline.errors import PipelineError
 from pipeline.extraction import plan
-from pipeline.extraction.request import Request, checked
+from pipeline.extraction.request import checked
 from pipeline.extraction.update import extract_folder, report_failures
 from pipeline.pictures.listing import Listing, find_images
 from pipeline.runs.folder import Run
-from pipeline.store.folder import Folder, open_folder
+from pipeline.store.folder import open_folder
 from pipeline.system.console import say
 from pipeline.system.devices import choose_device
 from pipeline.system.files import printable
@@ -77,13 +74,15 @@ def extract(
         cluster = Cluster(workers, scheduler, device)
     auto = cluster.precision if cluster and scheduler else partial(auto_precision, where)
     if like is not None:
-        _refuse(given | {"preset": preset, "attention": attention}, "--like takes all from the run")
+        plan.refuse_ignored(
+            given | {"preset": preset, "attention": attention}, "--like takes all from the run"
+        )
         chosen = plan.plan_like(Run(Path(like)), store)
     elif attention is not None:
         tuned = plan.plan_tuned_store(given, preset, Run(Path(attention)), found, store, auto)
         chosen = plan.Plan(*tuned, {})
     else:
-        chosen = _plan(given, preset, found, store, auto)
+        chosen = plan.plan_for(given, preset, found, store, auto)
     outcome = extract_folder(
         found, store, chosen.layout, chosen.weights, where, cluster, chosen.text
     )
@@ -99,23 +98,3 @@ def extract(
         "seconds": outcome.seconds,
         "range": outcome.range and list(outcome.range),
     }
-
-
-def _plan(
-    given: dict[str, Any], preset: str | None, found: Listing, store: Folder, auto: plan.Auto
-) -> plan.Plan:
-    backbone = given.get("backbone")
-    if backbone is None and "weights" in given:
-        made = plan.made_with(store)
-        known = made and made.weights_source == printable(given["weights"])
-        backbone = made.backbone if made and known else backbone_of(given["weights"])
-    if backbone and backbone in FAMILIES.values():
-        _refuse({"stage": given.get("stage"), "preset": preset}, f"{backbone} is no ResNet")
-        return plan.plan_pretrained(backbone, given, store, auto)
-    request = Request.of(given | {"backbone": backbone if backbone in DEPTHS else None}, preset)
-    return plan.Plan(*plan.plan_store(request, found, store, auto), {})
-
-
-def _refuse(options: dict[str, Any], reason: str) -> None:
-    if names := [f"--{name}" for name, value in options.items() if value is not None]:
-        raise PipelineError(f"{reason}, so {' and '.join(names)} would be ignored. Leave it out.")

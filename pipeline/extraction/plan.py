@@ -1,6 +1,5 @@
 """From a user's options to the spec and the weights of a store."""
 
-import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -9,25 +8,33 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from pipeline.encoders.pretrained.checkpoint import load_checkpoint
-from pipeline.encoders.pretrained.families import DEFAULT_SOURCES
+from pipeline.encoders import migrations
+from pipeline.encoders.checkpoint import WEIGHTS
+from pipeline.encoders.defaults import DEFAULT_SOURCES, NAMED
+from pipeline.encoders.pretrained import (
+    Pretrained,
+    adapter_of,
+    is_library_checkpoint,
+)
 from pipeline.encoders.resnet.int8 import weight_bits
 from pipeline.encoders.resnet.layout import Place, end_of, output_shape, parse_blocks
-from pipeline.encoders.resnet.published import statistics
+from pipeline.encoders.resnet.published import resnet_in, statistics
 from pipeline.encoders.resnet.weights import load_weights, through
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import OtherStoreError, PipelineError, differences
 from pipeline.extraction.calibration import calibration_for
 from pipeline.extraction.request import Handling, Request
 from pipeline.pictures.listing import Listing
+from pipeline.pictures.sources import file_stamp
 from pipeline.runs.folder import TEXT, Run
 from pipeline.runs.weights import attention_weights, backbone_weights
 from pipeline.store.folder import Folder
 from pipeline.store.layout import Layout, holds_features, read_layout
-from pipeline.store.origins import stamp_of
 from pipeline.store.reader import stored_text, stored_weights
 from pipeline.system.files import printable
-from pipeline.system.tensors import Tensors, quick_hash, tensors_hash
+from pipeline.system.hashes import content_key
+from pipeline.system.hub import cached_revision
+from pipeline.system.tensors import DamagedFileError, Tensors, quick_hash, tensors_hash
 
 Auto = Callable[[], str]  # what precision `auto` means where the work is done
 
@@ -78,6 +85,7 @@ def plan_store(
         channels=channels,
         grid=(side, side),
         weights_source=printable(source),
+        weights_revision=cached_revision(source, WEIGHTS),
     )
     earlier = made if made and made.weights == spec.weights else like
     mean, spread = (earlier.mean, earlier.spread) if earlier else statistics(source)
@@ -93,40 +101,94 @@ def plan_store(
     return Layout.new(spec, spec.weights_source), weights
 
 
-def plan_pretrained(family: str, options: dict[str, Any], store: Folder, auto: Auto) -> Plan:
-    """A store of this family supplies the weights and the size, if they are not given."""
-    made, handling = made_with(store), Handling.among(options)
-    same = made if made and made.family == family else None
-    source = options.get("weights") or (same and same.weights_source) or DEFAULT_SOURCES.get(family)
+def plan_for(
+    options: dict[str, Any], preset: str | None, found: Listing, store: Folder, auto: Auto
+) -> Plan:
+    if (request := resnet_request(options, preset, made_with(store))) is not None:
+        return Plan(*plan_store(request, found, store, auto), {})
+    named = options.get("backbone") or f"'{options['weights']}'"
+    ignored = {"stage": options.get("stage"), "preset": preset}
+    refuse_ignored(ignored, f"{named} is none of torchvision's ResNets")
+    return _plan_pretrained(options, store, auto)
+
+
+def refuse_ignored(options: dict[str, Any], reason: str) -> None:
+    if names := [f"--{name}" for name, value in options.items() if value is not None]:
+        raise PipelineError(f"{reason}, so {' and '.join(names)} would be ignored. Leave it out.")
+
+
+def resnet_request(
+    options: dict[str, Any], preset: str | None, made: Extraction | None
+) -> Request | None:
+    """None if the encoder is not one of torchvision's ResNets, which alone can be cut."""
+    backbone, source = options.get("backbone"), options.get("weights")
+    if backbone is None and source is not None:
+        if made and made.weights_source == printable(source):
+            if not made.is_cut:
+                return None
+            backbone = made.backbone
+        elif not (backbone := resnet_in(source)) and is_library_checkpoint(source):
+            return None
+    return None if backbone in NAMED else Request.of(options | {"backbone": backbone}, preset)
+
+
+def pretrained_source(
+    options: dict[str, Any], made: Extraction | None
+) -> tuple[str, int | None, Extraction | None]:
+    """The checkpoint, the size, and the store's spec if its own copy of the weights serves."""
+    backbone = options.get("backbone")
+    same = made if made and not made.is_cut and backbone in (None, made.backbone) else None
+    source = (
+        options.get("weights")
+        or (same and same.weights_source)
+        or DEFAULT_SOURCES.get(backbone or "")
+    )
     if source is None:
-        raise PipelineError(f"{family} has no default checkpoint. Name one with --weights.")
-    size = options.get("size") or (same.size if same else None)
-    if same and size == same.size and ("weights" not in options or _is_own(same, source)):
+        raise PipelineError(f"{backbone} has no default checkpoint. Name one with --weights.")
+    if same is None:
+        return source, options.get("size"), None
+    size = options.get("size") or same.size
+    serves = size == same.size and ("weights" not in options or _is_own(same, source))
+    return source, size, same if serves else None
+
+
+def described(source: str, size: int | None, backbone: str | None) -> Pretrained:
+    found = Pretrained(source, size)
+    if backbone not in (None, found.spec.backbone):
+        raise PipelineError(
+            f"'{source}' is a {found.spec.backbone} checkpoint, not {backbone}. Give it as "
+            f"--weights alone, or give a {backbone} checkpoint in its place."
+        )
+    return found
+
+
+def _plan_pretrained(options: dict[str, Any], store: Folder, auto: Auto) -> Plan:
+    """A store of this backbone supplies the weights and the size, if they are not given."""
+    made = made_with(store)
+    source, size, own = pretrained_source(options, made)
+
+    def plan(spec: Extraction, vision: Tensors, text: Tensors) -> Plan:
+        spec = _handled(spec, Handling.among(options), made, auto)
+        return Plan(Layout.new(spec, printable(source)), vision, text)
+
+    if own is not None:
         with suppress(PipelineError):  # a damaged copy is mended from the source
-            tensors = stored_weights(store, same), stored_text(store, same)
-            return Plan(Layout.new(_handled(same, handling, made, auto), source), *tensors)
-    loaded = load_checkpoint(family, source, size)
-    shared = (
-        "family",
-        "config",
-        "size",
-        "resampling",
-        "mean",
-        "spread",
-        "channels",
-        "grid",
-        "extra",
-    )
-    spec = Extraction(
-        backbone=loaded.family,
-        weights=quick_hash(loaded.vision),
-        text=quick_hash(loaded.text) if loaded.text else None,
-        weights_source=printable(source),
-        weights_stamp=_stamp(source),
-        **{name: getattr(loaded, name) for name in shared},
-    )
-    layout = Layout.new(_handled(spec, handling, made, auto), spec.weights_source)
-    return Plan(layout, loaded.vision, loaded.text)
+            return plan(own, stored_weights(store, own), stored_text(store, own))
+        if own.weights_revision and own.weights_source == source:  # the Hub may have moved on
+            source = f"{source.partition('@')[0]}@{own.weights_revision}"
+    spec, vision, text = described(source, size, options.get("backbone")).read()
+    if made and migrations.is_released(made):
+        try:
+            kept = stored_weights(store, made), stored_text(store, made)
+        except DamagedFileError as error:
+            raise OtherStoreError(
+                f"The weights in {store} are damaged, and are in release 0.3.0's layout, which is "
+                "no longer written. Use --like with a run that was trained on it, or extract into "
+                "a new --features path."
+            ) from error
+        if migrations.same_checkpoint(made, kept, spec, adapter_of(spec, vision, text)):
+            return plan(made, *kept)
+    return plan(structs.replace(spec, weights_stamp=_stamp(source)), vision, text)
 
 
 def plan_like(run: Run, store: Folder) -> Plan:
@@ -233,5 +295,5 @@ def _stamp(source: str) -> str | None:
     if not (path := Path(source).expanduser()).exists():
         return None
     files = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
-    stamps = [stamp_of(file.stat()) for file in files]
-    return hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]
+    stamps = [file_stamp(file) for file in files]
+    return content_key(repr(stamps).encode())

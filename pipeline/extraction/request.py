@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.encoders.pretrained.families import FAMILIES
+from pipeline.encoders.defaults import NAMED
 from pipeline.encoders.resnet.layout import DEPTHS, default_source
 from pipeline.encoders.spec import Range
 from pipeline.errors import PipelineError, unknown
@@ -12,7 +12,7 @@ from pipeline.presets import preset
 
 DEFAULTS = {"backbone": "resnet50", "stage": 3, "size": 224}
 CHOICES = {
-    "backbone": (*DEPTHS, *sorted(set(FAMILIES.values()))),
+    "backbone": (*DEPTHS, *NAMED),
     "precision": ("auto", "fp32", "bf16", "fp16", "int8"),
     "storage": ("uint8", "float16"),
     "decode": ("full", "reduced"),

@@ -128,18 +128,17 @@ def _name(
 def _announce(
     store: Folder, spec: Extraction, count: int, done: int, device: torch.device | None
 ) -> None:
-    resnet, most = spec.family == "resnet", count * row_bytes(spec)
-    typical, free = most * (RESNET_COMPRESSION if resnet else 1), store.free_bytes()
+    sparse, most = spec.is_cut, count * row_bytes(spec)
+    typical, free = most * (RESNET_COMPRESSION if sparse else 1), store.free_bytes()
     need = f"about {human_bytes(typical)} of disk"
-    need += f" (at most {human_bytes(most)})" if resnet else ""
+    need += f" (at most {human_bytes(most)})" if sparse else ""
     need += "" if free is None else f", and {human_bytes(free)} is free"
-    if free is not None and free < typical * (0.5 if resnet else 0.8):
+    if free is not None and free < typical * (0.5 if sparse else 0.8):
         raise PipelineError(
             f"{count:,} images need {need} at {store}. Free some space, and repeat the command."
         )
-    network = f"{spec.backbone} stage {spec.stage}" if resnet else spec.backbone
     precision = native_precision(spec.precision, device) if device else spec.precision
     say(
-        f"Extracting {count:,} images ({done:,} already done): {network} at {spec.size} px, "
+        f"Extracting {count:,} images ({done:,} already done): {spec.title} at {spec.size} px, "
         f"{spec.grid[0]}×{spec.grid[1]}×{spec.channels}, {precision}.\nThey need {need}."
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.encoders.pretrained.families import BLIP, SIGLIP
+from pipeline.encoders.defaults import BLIP, SIGLIP
 from pipeline.errors import PipelineError
 from pipeline.extraction.request import checked
 from pipeline.fitting.candidates import Fitting

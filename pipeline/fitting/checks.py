@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pipeline.encoders.pretrained.families import BLIP, SIGLIP
+from pipeline.encoders.defaults import BLIP, SIGLIP
 from pipeline.errors import MissingPicturesError, PipelineError, differences
 from pipeline.fitting.candidates import KINDS, SEEDS, seed_of
 from pipeline.questions.dataset import DataSet

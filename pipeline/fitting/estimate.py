@@ -2,20 +2,17 @@
 
 import time
 from collections.abc import Collection, Mapping
-from pathlib import Path
 
 import torch
 
-from pipeline.encoders.pretrained.families import BLIP, COSTS, DEFAULT_SOURCES
+from pipeline.encoders.checkpoint import WEIGHTS, Checkpoint
+from pipeline.encoders.defaults import DEFAULT_SOURCES
 from pipeline.fitting.stores import Encoding
-from pipeline.settings import MINILM
 from pipeline.system.console import human_bytes, say
 from pipeline.system.devices import has_bf16
-from pipeline.system.hub import is_cached
-from pipeline.text.sentences import DEFAULT_DOWNLOAD
 
 # Operations in GFLOP, and the share of a matrix product's rate that the whole command reaches.
-BLIP_PICTURE, BLIP_QUESTION, TRAINED_QUESTION, EFFICIENCY = 16.0, 4.0, 4.0, 0.8
+TRAINED_QUESTION, EFFICIENCY = 4.0, 0.8
 
 
 def announce(
@@ -29,15 +26,11 @@ def announce(
     """`trained` counts each question once more for each fold."""
     downloads, work = {}, TRAINED_QUESTION * min(trained, 20_000 + trained // 4) * len(wanted)
     for encoding in wanted:
-        family, weights, done = encoding.family, encoding.weights, encoding.stored()
-        if not done:
-            downloads[weights or DEFAULT_SOURCES[family]] = (
-                None if weights else COSTS[family].download
-            )
-        work += max(0, pictures - done) * COSTS[family].gflop
-        if family == BLIP and done < pictures:
-            work += pictures * BLIP_PICTURE + questions * BLIP_QUESTION
-    downloads[sentences] = DEFAULT_DOWNLOAD if sentences == MINILM else None
+        if (lacking := pictures - encoding.stored()) > 0:
+            cost = encoding.cost()
+            downloads[encoding.weights or DEFAULT_SOURCES[encoding.family]] = cost.download
+            work += lacking * cost.picture + questions * cost.question
+    downloads[sentences] = Checkpoint(sentences).download_bytes(WEIGHTS)
     minutes = work / (EFFICIENCY * _gflops(device)) / 60
     duration = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{max(2, round(minutes))} minutes"
     say(
@@ -47,12 +40,8 @@ def announce(
     )
 
 
-def _downloads(sizes: Mapping[str, int | None]) -> str:
-    named = [
-        name if size is None else f"{name} ({human_bytes(size)})"
-        for name, size in sizes.items()
-        if not Path(name).expanduser().exists() and not is_cached(name)
-    ]
+def _downloads(sizes: Mapping[str, int]) -> str:
+    named = [f"{name} ({human_bytes(size)})" for name, size in sizes.items() if size]
     return f"To download, once: {', '.join(named)}." if named else "There is nothing to download."
 
 

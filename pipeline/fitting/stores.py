@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 
-from pipeline.encoders.pretrained.families import BLIP, DEFAULT_SOURCES
+from pipeline.encoders.defaults import BLIP, DEFAULT_SOURCES
 from pipeline.encoders.spec import Extraction, mismatch, range_text
 from pipeline.errors import OtherStoreError, PipelineError, differences
 from pipeline.extraction.api import extract
 from pipeline.extraction.calibration import range_of
+from pipeline.extraction.cost import Cost, cost_of
 from pipeline.extraction.plan import made_with
 from pipeline.pictures.listing import Failure
 from pipeline.pictures.spec import PIXEL_RULES, Range
@@ -152,9 +153,16 @@ class Encoding:
             return store
         raise AssertionError("`paths` has no end")
 
+    def cost(self) -> Cost:
+        like = self.earlier if self._like else None
+        return cost_of(next(self.paths()), self._backbone, self.weights, like)
+
+    @property
+    def _backbone(self) -> str | None:
+        return self.family if self.weights is None or self.family == BLIP else None
+
     def _extract(self, path: str, device: torch.device) -> None:
-        backbone = self.family if self.weights is None or self.family == BLIP else None
-        options: dict[str, Any] = {"backbone": backbone, "weights": self.weights}
+        options: dict[str, Any] = {"backbone": self._backbone, "weights": self.weights}
         options |= {"precision": self.precision, "range": self.range}
         if self._like is not None:
             options = {"like": self._like}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.encoders.pretrained.families import BLIP
+from pipeline.priors import prior_class
 from pipeline.questions.table import distinct, flat_answers
 from pipeline.report.analysis import beside
 from pipeline.runs.answering import answer_texts, predict
@@ -84,7 +84,7 @@ def _with_other_images(done: Evaluation) -> dict[str, Any]:
     other = np.empty_like(order)
     other[order] = np.roll(order, 1)  # one cycle, so no image keeps its own questions
     rows: NDArray = np.arange(len(done.split))
-    if any(getattr(m.manifest.identity, "family", None) == BLIP for m, _ in done.run.members):
+    if any(prior_class(m.manifest.identity).question_gflop for m, _ in done.run.members):
         rows = np.sort(random.permutation(rows)[:BLIP_SAMPLE])
     located = done.located.take(rows)
     swapped = replace(images, of_question=other[images.of_question]).take(rows)

@@ -1,6 +1,5 @@
 """A run's answers to a split, for `eval`, `report`, `ablate`, `fit` and the folds."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,9 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pipeline.encoders.pretrained.families import BLIP
 from pipeline.encoders.spec import Extraction, mismatch
 from pipeline.errors import MissingPicturesError, PipelineError, examples
+from pipeline.priors import prior_class
 from pipeline.questions.dataset import DataSet
 from pipeline.questions.table import Split, distinct
 from pipeline.runs import provenance
@@ -30,11 +29,6 @@ from pipeline.scoring.accuracy import is_official, question_scores, summarize
 from pipeline.store.reader import FeatureStore
 from pipeline.system.console import say
 from pipeline.system.shell import quoted
-
-# Pictures of VQA's train and val, and of Visual Genome, under the names that they come with.
-SEEN_BY_BLIP = (
-    r"(?i)COCO_(train|val)2014_|(^|/)(train|val)201[47]/|VG_100K|visual_?genome|(^|/)gqa/"
-)
 
 
 @dataclass(frozen=True)
@@ -191,14 +185,10 @@ def cautions(
             f"{run.path} is unfinished: these are its best weights after {len(run.history())} "
             "epochs. Repeat its training command to finish it."
         )
-    if any(getattr(m.manifest.identity, "family", None) == BLIP for m, _ in model.members):
+    official = located.split.kind in ("vqa", "gqa") and located.split.answered
+    for prior in {prior_class(member.manifest.identity) for member, _ in model.members}:
         paths = (f"{pictures.index[name].origin}/{name}" for name in located.images.names)
-        seen = sum(bool(re.search(SEEN_BY_BLIP, path)) for path in paths)
-        if seen or (located.split.kind in ("vqa", "gqa") and located.split.answered):
-            warnings.append(
-                "BLIP was trained on the pictures and questions of VQA v2's train and val and of "
-                "Visual Genome, and these look like theirs. A score on them proves nothing."
-            )
+        warnings += prior.warnings(paths, official)
     for warning in warnings:
         say(f"WARNING: {warning}")
     return overlap, warnings

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from pipeline.models.grouping import Grouping, Words, unroll
 from pipeline.models.interface import Batch
+from pipeline.priors.interface import Lookup
 from pipeline.questions.table import distinct
 from pipeline.runs.frozen import Frozen
-from pipeline.runs.priors import Lookup
 from pipeline.runs.sources import Images, Source
 from pipeline.scoring.answer_text import answer_class
 from pipeline.store.coding import Coded

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from pipeline.encoders.spec import Extraction
 from pipeline.models.classifier import scaled_answers
-from pipeline.runs.cache import Cache, key_of
-from pipeline.runs.folder import PIECES, PRIOR, SENTENCES, TEXT, WORD_VECTORS, Saved
-from pipeline.runs.priors import Prior, prior_class
+from pipeline.priors import Prior, prior_class
+from pipeline.runs.folder import BACKBONE, PIECES, PRIOR, SENTENCES, TEXT, WORD_VECTORS, Saved
+from pipeline.system.cache import Cache, key_of
 from pipeline.system.console import Progress
 from pipeline.system.tensors import Tensors, quick_hash
 from pipeline.text.pieces import Pieces
@@ -28,15 +28,17 @@ class Sentences:
     """A sentence encoder, with a cache."""
 
     def __init__(self, weights: Tensors, note: str, device: torch.device) -> None:
-        self._weights, self._config, self._device = weights, json.loads(note), device
+        self._weights, self._note, self._device = weights, note, device
 
     @cached_property
     def _encoder(self) -> SentenceEncoder:
-        return SentenceEncoder(self._config, self._weights, self._device)
+        return SentenceEncoder(json.loads(self._note), self._weights, self._device)
 
     def __call__(self, texts: Sequence[str], folders: Sequence[Path] = ()) -> Tensor:
         """(texts, units) float16."""
-        cache = Cache(folders, f"sentences-{quick_hash(self._weights) if folders else ''}")
+        cache = Cache(
+            folders, f"sentences-{quick_hash(self._weights, self._note) if folders else ''}"
+        )
         keys, blocks = [key_of(text) for text in texts], []
         with Progress("Reading questions", len(texts), "questions") as progress:
             for start in range(0, len(texts), TEXTS_TOGETHER):
@@ -78,7 +80,9 @@ class Frozen:
         if not (self.manifest.priors and isinstance(spec, Extraction)):
             return None
         state = run.tensors(PRIOR)[0]
-        made = prior_class(spec)(spec, lambda: run.tensors(TEXT)[0], state, self._device)
+        made = prior_class(spec)(
+            spec, lambda: (run.tensors(BACKBONE)[0], run.tensors(TEXT)[0]), state, self._device
+        )
         return self._shared.setdefault(quick_hash(state, repr(spec)), made)
 
     def unknown_words(self, question: str) -> list[str]:

@@ -27,10 +27,6 @@ class Entry(NamedTuple):
     stamp: str  # size and times: while they hold, the file need not be hashed again
 
 
-def stamp_of(status: os.stat_result) -> str:
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
-
-
 def relocated(names: Sequence[str], origins: Sequence[str], was: str, now: Path) -> list[str]:
     """The origins of a store that was written at `was`. Those that came along have moved."""
     samples: dict[str, list[str]] = {}

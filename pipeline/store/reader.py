@@ -127,10 +127,10 @@ class FeatureStore:
         assert isinstance(spec, Extraction)
         for name in stale:
             by_origin.setdefault(self.index[name].origin, []).append(posixpath.dirname(name))
-        options = ["--features", self.path, "--backbone", spec.backbone]
-        if spec.family == "resnet":  # a transformer's settings follow the store by themselves
+        options = ["--features", self.path, "--weights", self.layout.weights_source or "FILE"]
+        if spec.is_cut:  # any other network's settings follow the store by themselves
+            options += ["--backbone", spec.backbone]
             options += ["--stage", str(spec.stage), "--size", str(spec.size)]
-            options += ["--weights", self.layout.weights_source or "FILE"]
         options += ["--attention", "RUN"] if spec.attention else []
         folders = (Path(origin, posixpath.commonpath(dirs)) for origin, dirs in by_origin.items())
         commands = (quoted("--images", folder, *options) for folder in folders)

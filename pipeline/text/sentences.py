@@ -1,154 +1,133 @@
 """A frozen sentence encoder, such as MiniLM: from questions to vectors."""
 
-import json
-from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from torch import Tensor, nn
 
-from pipeline.encoders.pretrained import naming
-from pipeline.encoders.pretrained.linear import native_dtype
-from pipeline.encoders.pretrained.source import Config, Source, compact, quiet_transformers
-from pipeline.encoders.pretrained.tokens import (
-    TOKENIZER,
-    Splitter,
-    as_tensor,
-    packed,
-    read_tokenizer,
-)
-from pipeline.encoders.pretrained.transformer import Parts, TextTransformer
+from pipeline.encoders import migrations
+from pipeline.encoders.accelerate import Accelerated
+from pipeline.encoders.checkpoint import CONFIG, WEIGHTS, Checkpoint, Config, compact
+from pipeline.encoders.libraries.transformers import build, essentials, linear_layer, settings_of
+from pipeline.encoders.tokens import TOKENIZER, Splitter, as_tensor, by_length, read_tokenizer
 from pipeline.errors import PipelineError
-from pipeline.system.tensors import Tensors
+from pipeline.settings import MINILM
+from pipeline.system.tensors import Tensors, prefixed
 
-DEFAULT_SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
-DEFAULT_DOWNLOAD = 91_000_000  # bytes
 LONGEST = 128  # tokens; the rest of a text is dropped
-BERT_DEFAULTS = {"hidden_act": "gelu", "layer_norm_eps": 1e-12}
+DENSE = "dense."
+
+
+def _weighted_mean(x: Tensor) -> Tensor:
+    places = torch.arange(1, x.shape[1] + 1, dtype=x.dtype, device=x.device)
+    return places @ x / places.sum()
+
+
+# By sentence-transformers' names, today's and the earlier ones, in its order. From (B, T, C).
+POOLINGS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
+    "cls": ("cls_token", lambda x: x[:, 0]),
+    "max": ("max_tokens", lambda x: x.amax(1)),
+    "mean": ("mean_tokens", lambda x: x.mean(1)),
+    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda x: x.sum(1) / x.shape[1] ** 0.5),
+    "weightedmean": ("weightedmean_tokens", _weighted_mean),
+    "lasttoken": ("lasttoken", lambda x: x[:, -1]),
+}
+ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.Sigmoid)}
 
 
 def load_sentence_encoder(source: str) -> tuple[Config, Tensors]:
     """`source` is a folder or a name on Hugging Face. The result is all that is needed later."""
-    files = Source(source)
-    with files.understood():
-        given = files.config
-        plain = given.get("position_embedding_type", "absolute") == "absolute"
-        is_bert = given.get("model_type") == "bert" and plain and not given.get("is_decoder")
-        config, tensors, words = _bert(files) if is_bert else _other(files)
-        if (tokenizer := read_tokenizer(files)) is None:
+    checkpoint = Checkpoint(source)
+    with checkpoint.understood():
+        if not (given := checkpoint.json(CONFIG)):
+            raise PipelineError(
+                f"Found no {CONFIG} in '{source}'. Choose a sentence encoder such as {MINILM}."
+            )
+        settings = settings_of(given)
+        if (
+            settings.is_encoder_decoder
+            or settings.sub_configs
+            or not hasattr(settings, "vocab_size")
+        ):
+            raise PipelineError(
+                f"'{source}' is a model of type '{settings.model_type}', which is no sentence "
+                f"encoder. Choose one such as {MINILM}."
+            )
+        if (tokenizer := read_tokenizer(checkpoint)) is None:
             raise PipelineError(f"'{source}' has no tokenizer.json. Save its tokenizer there too.")
         # RoBERTa's kind starts its positions at 2.
-        places = given.get("max_position_embeddings", LONGEST + 2) - (0 if is_bert else 2)
-        stored = as_tensor(tokenizer, min(LONGEST, places), words)
-        tensors = {
-            k: compact(t, source) if t.is_floating_point() else t for k, t in tensors.items()
-        }
-    return config, tensors | {TOKENIZER: stored}
-
-
-def _bert(source: Source) -> tuple[Config, Tensors, int]:
-    shape = naming.shape(SimpleNamespace(**BERT_DEFAULTS | source.config), source.name, True)
-    weights = source.weights().around("embeddings.word_embeddings.weight")
-    tensors = naming.bert(weights, naming.BERT_LAYER, shape["layers"])
-    first_segment = weights["embeddings.token_type_embeddings.weight"][0].float()
-    tensors["positions"] = tensors["positions"][:LONGEST] + first_segment
-    words, units = tensors["words"].shape
-    if units % shape["heads"]:
-        raise ValueError(f"{units} channels do not divide among {shape['heads']} heads")
-    return {"units": units, "shape": shape}, tensors, words
-
-
-def _other(source: Source) -> tuple[Config, Tensors, int]:
-    settings = _settings(source.config)
-    if settings.is_encoder_decoder or settings.sub_configs or not hasattr(settings, "vocab_size"):
-        raise PipelineError(
-            f"'{source.name}' is a model of type '{settings.model_type}', which is no sentence "
-            f"encoder. Choose one such as {DEFAULT_SOURCE}."
+        places = given.get("max_position_embeddings", LONGEST + 2) - 2 * (
+            settings.model_type != "bert"
         )
-    transformers = quiet_transformers()
-    transformers.logging.disable_progress_bar()
-    model, report = transformers.AutoModel.from_pretrained(
-        source.files[0].parent,
-        config=settings,
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-    )
-    if missing := [name for name in report["missing_keys"] if not name.startswith("pooler.")]:
-        raise ValueError(f"it lacks the tensor {min(missing)}")
-    tensors = {k: t for k, t in model.state_dict().items() if not k.startswith("pooler.")}
-    stored = json.loads(settings.to_json_string(use_diff=False))
-    stored = {k: v for k, v in stored.items() if k not in ("_name_or_path", "transformers_version")}
-    return {"units": settings.hidden_size, "transformers": stored}, tensors, settings.vocab_size
+        stored = as_tensor(tokenizer, min(LONGEST, places), settings.vocab_size)
+        config, dense = _after_the_tokens(checkpoint, Splitter(stored))
+        config["transformers"] = essentials(given)
+        tensors = compact(checkpoint.tensors(WEIGHTS) | dense) | {TOKENIZER: stored}
+        _network(config, tensors)  # refuses tensors that do not fit
+    return config, tensors
 
 
-def _settings(given: Config) -> Any:
-    """Only transformers' own classes: these keys could name code to fetch."""
-    ignored = ("auto_map", "_implementation", "quantization_config", "transformers_weights")
-    known = quiet_transformers().CONFIG_MAPPING
-    if (kind := given.get("model_type")) not in known:
-        raise PipelineError(
-            f"transformers has no model of type '{kind}', and a checkpoint's own code is never "
-            f"run. Choose a sentence encoder such as {DEFAULT_SOURCE}."
-        )
-    return known[kind].from_dict({k: v for k, v in given.items() if not k.endswith(ignored)})
+def _after_the_tokens(checkpoint: Checkpoint, split: Splitter) -> tuple[Config, Tensors]:
+    """What sentence-transformers' files say. Without them, the vector is the tokens' mean."""
+    config: Config = {"pooling": ["mean"], "dense": [], "prompt": "", "skipped": 0}
+    tensors, modules = Tensors(), checkpoint.json("modules.json", list)
+    usage = checkpoint.json("config_sentence_transformers.json") if modules else {}
+    config["prompt"] = (usage.get("prompts") or {}).get(usage.get("default_prompt_name")) or ""
+    for module in modules:
+        kind, folder = module["type"].rpartition(".")[2], module["path"]
+        # A model standardizes these vectors itself, and their length tells it something.
+        if kind == "Transformer" or (kind == "Normalize" and module is modules[-1]):
+            continue
+        given = checkpoint.json(f"{folder}/{CONFIG}")
+        if kind == "Pooling":
+            earlier = [
+                name for name, (key, _) in POOLINGS.items() if given.get(f"pooling_mode_{key}")
+            ]
+            modes = given.get("pooling_mode") or earlier or "mean"
+            config["pooling"] = [modes] if isinstance(modes, str) else modes
+            if config["prompt"] and not given.get("include_prompt", True):
+                config["skipped"] = len(split([config["prompt"]])[0]) - 1
+        elif kind == "Dense" and not given.get("use_residual"):
+            weights = checkpoint.tensors(f"{folder}/{WEIGHTS}")
+            tensors |= prefixed(f"{DENSE}{len(config['dense'])}.", weights)
+            config["dense"].append(given.get("activation_function", "Tanh").rpartition(".")[2])
+        else:
+            raise PipelineError(
+                f"'{checkpoint.name}' has a module of type {kind} that cannot be run here. Choose "
+                f"a sentence encoder with pooling and plain dense layers only, such as {MINILM}."
+            )
+    return config, tensors
+
+
+def _network(config: Config, tensors: Tensors) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
+    model, dense = build(None, settings_of(config["transformers"]), tensors), nn.Sequential()
+    for number, activation in enumerate(config["dense"]):
+        dense.extend([linear_layer(tensors, f"{DENSE}{number}.linear"), ACTIVATIONS[activation]()])
+    poolings, skipped = [POOLINGS[name][1] for name in config["pooling"]], config["skipped"]
+
+    def run(ids: Tensor) -> Tensor:
+        # The mask says that no token is padding, which some models would otherwise guess by its id.
+        states = model(input_ids=ids, attention_mask=torch.ones_like(ids))[0]
+        states = states[:, min(skipped, ids.shape[1] - 1) :]
+        return dense(torch.cat([pool(states) for pool in poolings], 1))
+
+    return nn.ModuleList([model, dense]), run
 
 
 class SentenceEncoder:
-    """Results are float32, on the device. Threads may share one."""
+    """Threads may share one. It computes in float32, so a text's neighbours do not change it."""
 
-    def __init__(
-        self,
-        config: Config,
-        weights: Tensors,
-        device: torch.device,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        self.units: int = config["units"]
-        self.device, self._split = device, Splitter(weights[TOKENIZER])
-        if "shape" in config:
-            parts = Parts(weights, config["shape"], device, dtype or native_dtype(device))
-            self._network: Any = TextTransformer(parts)
-        else:
-            settings = _settings(config["transformers"])
-            with torch.random.fork_rng([]):  # building it draws weights
-                model = quiet_transformers().AutoModel.from_config(settings, dtype=torch.float32)
-            model.load_state_dict(
-                weights, strict=False
-            )  # they lack the pooler, and add a tokenizer
-            self._network = model.to(device).eval()
+    def __init__(self, config: Config, weights: Tensors, device: torch.device) -> None:
+        config, weights = migrations.sentence_encoder(config, weights)
+        self._device, self._prompt, self._split = (
+            device,
+            config["prompt"],
+            Splitter(weights[TOKENIZER]),
+        )
+        example = (torch.zeros(1, 2, dtype=torch.long),)
+        self._network = Accelerated(*_network(config, weights), example, device, "fp32")
 
-    @torch.no_grad()
     def __call__(self, texts: Sequence[str]) -> Tensor:
-        """(B, units): the mean over each text's tokens."""
-        means = torch.empty(len(texts), self.units, device=self.device)
-        for n, states in enumerate(self._states(texts)):
-            torch.mean(states, 0, out=means[n])
-        return means
-
-    @torch.no_grad()
-    def tokens(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        """(B, N, units), padded with zeros, and (B, N), which is true at the tokens."""
-        if not texts:
-            nothing = torch.empty(0, 0, self.units, device=self.device)
-            return nothing, nothing[..., 0].bool()
-        return _padded(list(self._states(texts)))
-
-    def _states(self, texts: Sequence[str]) -> Iterator[Tensor]:
-        for start in range(0, len(texts), 4096):
-            rows = [ids or [0] for ids in self._split(texts[start : start + 4096])]
-            for part in packed(rows, self.device):
-                if isinstance(self._network, TextTransformer):
-                    yield from part.split(self._network.read(part))
-                    continue
-                ids, mask = _padded(part.split(part.ids))
-                states = self._network(input_ids=ids, attention_mask=mask.long())[0]
-                yield from (row[:length] for row, length in zip(states, part.lengths, strict=True))
-
-
-def _padded(rows: list[Tensor]) -> tuple[Tensor, Tensor]:
-    padded = pad_sequence(rows, batch_first=True)
-    mask = torch.arange(padded.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
-    return padded, mask.to(padded.device)
+        """(B, units), on the device."""
+        rows = [ids or [0] for ids in self._split([self._prompt + text for text in texts])]
+        return by_length(rows, self._network, self._device)

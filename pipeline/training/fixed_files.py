@@ -11,6 +11,7 @@ import torch
 
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
+from pipeline.priors import prior_class
 from pipeline.runs import provenance
 from pipeline.runs.examples import Questions, cache_folders
 from pipeline.runs.folder import (
@@ -26,7 +27,6 @@ from pipeline.runs.folder import (
     Run,
 )
 from pipeline.runs.frozen import Sentences
-from pipeline.runs.priors import prior_class
 from pipeline.runs.splits import Splits
 from pipeline.settings import ModelSettings, Recipe
 from pipeline.system.console import say
@@ -118,7 +118,9 @@ class FixedFiles:
         spec, weights, state = self._store.identity, self._store.text_weights(), Tensors()
         assert isinstance(spec, Extraction)
         self._share(TEXT, weights)
-        prior = prior_class(spec)(spec, lambda: weights, state, self._device)
+        prior = prior_class(spec)(
+            spec, lambda: (self._store.weights(), weights), state, self._device
+        )
         asked = Questions(self._training.table, self._training.images, self._store)
         units = prior.fit(self._vocabulary.answers, asked, self._folders)
         save_tensors(self._path / PRIOR, state)

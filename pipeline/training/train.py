@@ -98,7 +98,7 @@ def check_job(job: Job, device: torch.device) -> tuple[ModelSettings, Recipe]:
         questions,
         math.prod(grid) if grid else identity.locations,
         through_backbone=job.tuning is not None,
-        pretrained=isinstance(identity, Extraction) and identity.family != "resnet",
+        pretrained=isinstance(identity, Extraction) and not identity.is_cut,
         knows_text=isinstance(identity, Extraction) and identity.text is not None,
         precision="bf16" if has_bf16(device) else "fp32",
     )

@@ -12,7 +12,7 @@ import pytest
 from extract import downloads
 from pipeline.cli.demo.data import write_data
 from pipeline.cli.group import main
-from pipeline.encoders.pretrained.families import BLIP, DEFAULT_SOURCES, SIGLIP
+from pipeline.encoders.defaults import BLIP, DEFAULT_SOURCES, SIGLIP
 from tests.support.project import TINY, invoke, ok, settings
 
 ROOT = Path(__file__).parents[2]

@@ -33,6 +33,8 @@ ENCODERS = {
     "clip": ("--weights", "clip"),
     "dinov2": ("--weights", "dinov2", "--size", 88),
     "blip": ("--weights", "blip"),
+    "timm": ("--weights", "timm"),
+    "biomedclip": ("--weights", "biomedclip"),
 }
 TRAININGS = {
     "relation": ("resnet", *SMALL),
@@ -42,7 +44,7 @@ TRAININGS = {
     "relation-with-prior": ("siglip", *SMALL),
     "light-on-resnet": ("resnet", *LIGHT, "--set", "model=light"),
     "summary": ("siglip", *LIGHT, "--set", "glimpses=false"),
-    **{name: (name, *LIGHT) for name in ("siglip", "clip", "dinov2", "blip")},
+    **{name: (name, *LIGHT) for name in ("siglip", "clip", "dinov2", "blip", "biomedclip")},
 }
 
 
@@ -50,15 +52,16 @@ TRAININGS = {
 def folder(tmp_path_factory):
     made = tmp_path_factory.mktemp("devices")
     write_project(made, 12)
-    for name in ("siglip", "clip", "dinov2", "blip", "sentence_encoder"):
+    for name in ("siglip", "clip", "dinov2", "blip", "biomedclip", "sentence_encoder"):
         getattr(checkpoints, f"make_{name}")(made / name)
+    checkpoints.make_timm(made / "timm", "test_efficientnet")
     if PRETEND:
         pretend_gpu.install(DEVICE)
     return made
 
 
 @pytest.fixture(autouse=True)
-def devices_used(folder, in_own_folder, float32, monkeypatch):
+def devices_used(folder, in_own_folder, monkeypatch):
     """Where each batch was when a model got it."""
     monkeypatch.chdir(folder)
     used, arithmetic = set(), interface.arithmetic

@@ -10,8 +10,9 @@ from safetensors.torch import save_file
 
 from pipeline import FeatureStore
 from pipeline.encoders import encoder
+from pipeline.encoders.accelerate import convolution
 from pipeline.encoders.encoder import Encoder, native_precision
-from pipeline.encoders.resnet import int8, network
+from pipeline.encoders.resnet import int8
 from pipeline.encoders.resnet.weights import load_weights
 from pipeline.encoders.spec import mismatch
 from pipeline.pictures.images import pixels_of
@@ -63,7 +64,7 @@ def test_private_operators_that_fail_are_not_used(store, monkeypatch, request, f
         return torch.ones_like(x)
 
     ok(*EXTRACT, "--precision", "int8", "--features", "int8.zarr")
-    for probe in (network._fusable, int8._kernels_hold):
+    for probe in (convolution._fusable, int8._kernels_hold):
         probe.cache_clear()
         request.addfinalizer(probe.cache_clear)
     monkeypatch.setattr(torch.ops.mkldnn, "_convolution_pointwise", operator, raising=False)
@@ -85,7 +86,7 @@ def test_int8_is_calibrated_once_and_reproduced(backbone):
     Path("more").mkdir()
     picture(3).save("more/same-pixels.bmp")
     picture(9, (255, 0, 0)).save("more/brighter.png")
-    ok(*extract, "--images", "more")
+    ok("extract", "--images", "more", *extract[3:])
     later = FeatureStore("features.zarr")
     assert later.identity == first.identity
     assert torch.equal(later.read(["same-pixels.bmp"]), first.read(["3.png"]))

@@ -80,7 +80,7 @@ def test_workers_of_one_machine_take_the_gpus_in_turn(tmp_path, monkeypatch):
 
 def test_a_resnet_waits_for_no_library_that_it_does_not_need():
     write_pictures("images", 1)
-    slow = "{'torchvision', 'transformers', 'tifffile', 'distributed', 'torch._dynamo'}"
+    slow = "{'timm', 'open_clip', 'transformers', 'tifffile', 'distributed'}"
     program = (
         f"import sys; from pipeline import extract; extract('images', **{SMALL}); "
         f"print({slow} & set(sys.modules))"

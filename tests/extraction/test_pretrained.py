@@ -1,5 +1,4 @@
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +8,16 @@ from PIL import Image
 
 from pipeline import FeatureStore
 from pipeline.extraction import plan
-from tests.support.checkpoints import MAKERS
-from tests.support.project import invoke, ok, refused, relative_error, write_pictures
+from tests.support.checkpoints import MAKERS, make_biomedclip, make_timm
+from tests.support.project import (
+    invoke,
+    ok,
+    refused,
+    relative_error,
+    settings,
+    write_pictures,
+    write_project,
+)
 
 EXTRACT = ("extract", "--images", "images", "--device", "cpu")
 
@@ -50,15 +57,14 @@ def siglip():
 def test_adding_needs_only_the_store(siglip, monkeypatch, options, gone):
     if gone:
         shutil.rmtree("net")
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    monkeypatch.delattr(plan, "load_checkpoint")
+    monkeypatch.delattr(plan, "Pretrained")
     assert ok(*EXTRACT, *options)["extracted"] == 1
 
 
 def test_what_does_not_fit_is_refused(siglip):
     assert "--stage would be ignored" in refused(*EXTRACT, "--weights", "net", "--stage", 3)
-    assert "--backbone siglip" in refused(*EXTRACT, "--weights", "net", "--backbone", "resnet18")
-    assert "--backbone siglip" in refused(*EXTRACT, "--weights", "net", "--backbone", "dinov2")
+    assert "without --backbone" in refused(*EXTRACT, "--weights", "net", "--backbone", "resnet18")
+    assert "--weights alone" in refused(*EXTRACT, "--weights", "net", "--backbone", "dinov2")
     assert "--weights" in refused(*EXTRACT, "--backbone", "clip")
     assert "size: has 32" in refused(*EXTRACT, "--weights", "net", "--size", 48)
     MAKERS["siglip"](Path("net"), seed=1)
@@ -89,3 +95,18 @@ def test_a_run_answers_and_extracts_with_no_checkpoint(siglip):
     ok(*EXTRACT, "--like", "runs/default", "--features", "new.zarr")
     assert ok("verify", "--features", "new.zarr")["images"] == 4
     assert ok("eval", "--features", "new.zarr")["overall"] == ok("eval")["overall"]
+
+
+@pytest.mark.parametrize("make", [make_biomedclip, lambda f: make_timm(f, "test_resnet")])
+def test_fit_takes_any_library_and_its_pack_answers_alone(tiny, make):
+    write_project(Path(), 12)
+    small = settings(sentence_encoder=tiny["sentence_encoder"], classifier_width=8, epochs=1)
+    ok("fit", "--images", "images", "--weights", make(Path("net").absolute()), *small)
+    (store,) = map(FeatureStore, Path("runs").glob("*.zarr"))
+    assert bool(store.text_weights()) == (make is make_biomedclip)
+    asked = ("ask", "images/3.png", "What color is it?", "--choices", "red,teal")
+    expected = ok(*asked)["answers"]
+    ok("pack", "--output", "model.vqa")
+    for folder in ("runs", *Path().glob("net*")):
+        shutil.rmtree(folder)
+    assert ok(*asked, "--run", "model.vqa")["answers"] == [pytest.approx(a) for a in expected]

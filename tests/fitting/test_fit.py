@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import pipeline
-from pipeline.encoders.pretrained.blip import Blip
 from pipeline.fitting import candidates
 from pipeline.fitting.blending import blend
 from pipeline.fitting.candidates import Fitting
+from pipeline.priors.blip import Blip
 from pipeline.runs.folder import BEST, Run
 from pipeline.system.prefetch import using_threads
 from pipeline.training.loop import Trainer

@@ -4,16 +4,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import adaptive_avg_pool2d, normalize
+from torch.testing import assert_close
 
 import pipeline
-from pipeline.encoders.pretrained.blip import Blip
 from pipeline.models.catalogue import build_model
 from pipeline.models.interface import Shape
+from pipeline.priors.blip import Blip
 from pipeline.runs.evaluation import evaluate_run
 from pipeline.runs.folder import Run
 from pipeline.settings import ModelSettings
 from pipeline.training import fixed_files
 from tests.models.test_models import IMAGE_OF, QUESTIONS, batch_of
+from tests.pretrained.support import EXACT, original
+from tests.support.checkpoints import tokenizer
 from tests.support.project import SMALL, ok, settings
 
 
@@ -40,29 +44,104 @@ def test_a_run_answers_alone_as_eval_does(project, tiny, family, model):
     run, table = pipeline.load_run("runs/default"), done.split.table.to_pydict()
     rows = run.predict([f"images/{name}" for name in table["image"]], table["question"])
     assert [row["prediction"] for row in rows] == done.answers
-    assert [row["confidence"] for row in rows] == pytest.approx(done.confidence, abs=0.01)
+    assert [row["confidence"] for row in rows] == pytest.approx(done.confidence, abs=1e-4)
     (explained,) = run.explain("images/0.png", "What color is it?", choices=["red", "teal", "dog"])
     chances = [answer.probability for answer in explained.answers]
     assert (len(set(chances)), min(chances) > 0) == (3, True)
     assert explained.attention.shape == manifest.identity.grid
 
 
-def test_blips_prior_is_its_own_log_probability_and_is_computed_once(project, tiny, monkeypatch):
+def test_blips_prior_is_computed_once(project, tiny, monkeypatch):
     train, read, asked = extracted(tiny, "blip"), Blip.read, []
     monkeypatch.setattr(Blip, "read", lambda s, f, texts: asked.extend(texts) or read(s, f, texts))
     ok(*train, "--epochs", 2)
     ok(*train, "--epochs", 1, "--run", "again", "--seed", 1)
-    done = evaluate_run(Run(Path("again")), "val", None, None, torch.device("cpu"))
+    evaluate_run(Run(Path("again")), "val", None, None, torch.device("cpu"))
     assert len(asked) == 45 + 18
-    store = done.stores[0]
-    blip = Blip(store.identity.config, store.text_weights(), torch.device("cpu"))
-    features = store.read_coded(store.keys(["3.png"]))[0].decode()[0]
-    rows, biases = blip.first_tokens(done.model.vocabulary.answers)
-    expected = read(blip, features, ["What color is it?"]).answer[0] @ rows.T + biases
-    ours = done.voices[0].examples.batch(np.array([0])).priors[0, 0]
-    torch.testing.assert_close(ours, expected - expected.mean(), atol=0.02, rtol=0.01)
     ok(*train, "--epochs", 1, "--run", "plain", "--set", "prior=false")
     assert not Path("plain/text.safetensors").exists()
+
+
+class Unrounded(dict):
+    """In place of the cache, whose float16 rows would move a prior by a few thousandths."""
+
+    def __init__(self, *_):
+        pass
+
+    def missing(self, keys):
+        return [at for at, key in enumerate(keys) if key not in self]
+
+    def put(self, keys, values):
+        self.update(zip(keys, values, strict=True))
+
+    def get(self, keys):
+        return torch.stack([self[key] for key in keys])
+
+
+NEW = ["teal", "blue_square"]
+
+
+@pytest.fixture
+def given(project, tiny, monkeypatch):
+    """What a model gets for val with two new choices, and what a slow version starts from."""
+
+    def train(family):
+        monkeypatch.setattr("pipeline.priors.interface.Cache", Unrounded)
+        ok(*extracted(tiny, family), "--epochs", 1)
+        done = evaluate_run(Run(Path("runs/default")), "val", None, None, torch.device("cpu"))
+        store, table = pipeline.FeatureStore("features.zarr"), done.split.table.to_pydict()
+        batch = done.voices[0].examples.batch(np.arange(len(table["image"])), NEW)
+        answers = [answer.replace("_", " ") for answer in (*done.model.vocabulary.answers, *NEW)]
+        return batch, table, answers, lambda name: store.read_coded(store.keys([name]))[0].decode()
+
+    return train
+
+
+def centred(priors):
+    """On the trained answers, so that new choices change no other answer's prior."""
+    return priors - priors[..., : -len(NEW)].mean(-1, keepdim=True)
+
+
+def test_siglips_likenesses_are_those_of_a_slow_version(given, tiny):
+    (batch, table, answers, stored), model = given("siglip"), original(tiny["siglip"])
+    split = tokenizer("$A [SEP]")
+    split.enable_padding(length=32)
+    ids = torch.tensor([split.encode(f"a photo of {answer}.").ids for answer in answers])
+    texts = normalize(model.get_text_features(ids).pooler_output)
+
+    def seen(name):
+        """The picture's vector, and the likeness of it, its best places and its mean place."""
+        whole, maps = normalize(model.vision_model.head(stored(name)))[0], stored(name).mT
+        places = adaptive_avg_pool2d(maps.unflatten(2, (4, 4)), 7).flatten(2)[0].T
+        each = normalize(model.vision_model.head(places[:, None])) @ texts.T
+        return whole, torch.stack([texts @ whole, each.topk(4, 0).values.mean(0), each.mean(0)])
+
+    names = {line.split(",")[0] for line in Path("train.csv").read_text().splitlines()[1:]}
+    training = torch.stack([seen(name)[1] for name in names])
+    usual, trained = training[:, [0, 2]].mean(0), training[:, :2, : -len(NEW)]
+    spreads = trained.var(0, correction=0).mean(1).sqrt().clamp_min(2e-3)
+    wholes, likeness = map(torch.stack, zip(*map(seen, table["image"]), strict=True))
+    assert_close(batch.summary, wholes, **EXACT)
+    assert_close(batch.priors, centred((likeness[:, :2] - usual) / spreads[:, None]), **EXACT)
+
+
+def test_blips_chances_and_meanings_are_those_of_a_slow_version(given, tiny):
+    (batch, table, answers, stored), model = given("blip"), original(tiny["blip"])
+    start, head = model.config.text_config.bos_token_id, model.text_decoder.cls.predictions
+    words = normalize(head.decoder.weight - head.decoder.weight.mean(0))
+    spelt = [tokenizer().encode(answer, add_special_tokens=False).ids for answer in answers]
+    meanings = normalize(torch.stack([words[ids].mean(0) for ids in spelt]))
+    for row, (name, question) in enumerate(zip(table["image"], table["question"], strict=True)):
+        asked = torch.tensor([[start + 1, *tokenizer().encode(question).ids[1:]]])
+        states = model.text_encoder(asked, encoder_hidden_states=stored(name))[0]
+        said = model.text_decoder.bert(torch.tensor([[start]]), encoder_hidden_states=states)[0][
+            0, 0
+        ]
+        chances, likeliest = head(said).log_softmax(0), head(said).topk(32)
+        meaning = normalize(likeliest.values.softmax(0) @ words[likeliest.indices], dim=0)
+        priors = torch.stack([chances[[ids[0] for ids in spelt]], meanings @ meaning / 0.08])
+        assert_close(batch.summary[row], torch.cat([states[0, 0], head.transform(said)]), **EXACT)
+        assert_close(batch.priors[row], centred(priors), **EXACT)
 
 
 def test_blip_on_the_pictures_that_it_learnt_from_is_called_out(project, tiny):

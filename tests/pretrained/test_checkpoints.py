@@ -4,19 +4,18 @@ import json
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
 
-from pipeline.encoders.pretrained import source
-from pipeline.encoders.pretrained.checkpoint import load_checkpoint
-from pipeline.encoders.pretrained.tokens import TOKENIZER, Splitter
+from pipeline.encoders.checkpoint import compact
+from pipeline.encoders.pretrained import Pretrained, adapter_of
+from pipeline.encoders.spec import describe
 from pipeline.errors import PipelineError
-from pipeline.system.tensors import tensors_hash
-from pipeline.text.sentences import load_sentence_encoder
+from tests.pretrained.support import EXACT, change, features, original, pictures, read
 from tests.support import checkpoints as tiny
 
 
@@ -25,16 +24,8 @@ def copy(folders, tmp_path):
     return lambda family: shutil.copytree(folders[family], tmp_path / family)
 
 
-def load(folder, backbone=None, size=None):
-    return load_checkpoint(backbone, str(folder), size)
-
-
-def change(path, **settings):
-    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
-
-
-def digest(found):
-    return found.config, tensors_hash(found.vision), tensors_hash(found.text)
+def identity(folder):
+    return describe(read(folder)[0])
 
 
 def test_shards_and_a_nested_processor_give_the_same(folders, copy):
@@ -46,7 +37,7 @@ def test_shards_and_a_nested_processor_give_the_same(folders, copy):
     old = folder / "preprocessor_config.json"
     nested = json.dumps({"image_processor": json.loads(old.read_text())})
     old.rename(folder / "processor_config.json").write_text(nested, "utf-8-sig")
-    assert digest(load(folder)) == digest(load(folders["siglip"]))
+    assert identity(folder) == identity(folders["siglip"])
 
 
 @pytest.mark.parametrize(
@@ -61,43 +52,54 @@ def test_shards_and_a_nested_processor_give_the_same(folders, copy):
 def test_a_vision_model_alone_or_under_a_head_gives_features_only(folders, copy, family, kind):
     folder = copy(family)
     getattr(transformers, kind).from_pretrained(folders[family]).save_pretrained(folder)
-    found = load(folder)
-    assert tensors_hash(found.vision) == tensors_hash(load(folders[family]).vision)
-    assert not found.text and found.config["text"] is None
+    spec, vision, text = read(folder)
+    assert (spec.backbone, text) == (family, {})
+    assert_close(
+        features(spec, vision, pictures()), features(*read(folders[family])[:2], pictures())
+    )
 
 
-def test_a_bare_model_gets_its_familys_preprocessing_and_no_prior(copy, capsys):
-    folder = copy("siglip")
+@pytest.mark.parametrize(("family", "mean"), [("siglip", 0.5), ("dinov2", 0.485)])
+def test_a_bare_model_gets_its_usual_preprocessing_and_no_prior(copy, capsys, family, mean):
+    folder = copy(family)
     for name in ("preprocessor_config.json", "tokenizer.json", "tokenizer_config.json"):
-        (folder / name).unlink()
-    found, said = load(folder), capsys.readouterr().err
-    assert (found.size, found.mean, found.text) == (tiny.SIZE, (0.5, 0.5, 0.5), {})
-    assert "usual" in said and "without a prior" in said
+        (folder / name).unlink(missing_ok=True)
+    (spec, _, text), said = read(folder), capsys.readouterr().err
+    assert (spec.size, spec.mean[0], text) == (tiny.SIZE if family == "siglip" else 224, mean, {})
+    assert "usual" in said and ("without a prior" in said) == (family == "siglip")
 
 
 def test_the_processors_switches_are_followed(copy):
     folder = copy("clip")
-    settings = {"do_normalize": False, "resample": 2, "do_center_crop": False}
-    change(folder / "preprocessor_config.json", **settings)
-    found = load(folder, "dinov2")  # CLIP has no --backbone of its own
-    assert (found.family, found.size, found.resampling) == ("clip", 40, "bilinear")
-    assert (found.mean, found.spread) == ((0, 0, 0), (1, 1, 1))
+    change(
+        folder / "preprocessor_config.json", do_normalize=False, resample=2, do_center_crop=False
+    )
+    spec = Pretrained(str(folder)).spec
+    assert (spec.size, spec.resampling, spec.mean, spec.spread) == (
+        40,
+        "bilinear",
+        (0, 0, 0),
+        (1, 1, 1),
+    )
 
 
-def test_a_list_of_words_stands_in_for_tokenizer_json(copy):
-    folder = copy("bert")
-    (folder / "tokenizer.json").unlink()
-    (folder / "vocab.txt").write_text("\n".join(tiny.TOKENS))
-    settings = {"tokenizer_class": "BertTokenizer", "mask_token": "[UNK]"}
-    change(folder / "tokenizer_config.json", **settings)
-    split = Splitter(load_sentence_encoder(str(folder))[1][TOKENIZER])
-    assert split(["How many cats?"]) == [tiny.tokenizer().encode("How many cats?").ids]
+@pytest.mark.parametrize("name", ["MobileViT", "EfficientNet"])
+def test_pixels_reach_the_network_as_its_own_processor_gives_them(tmp_path, name):
+    """MobileViT's puts blue first, and EfficientNet's divides by the spread twice."""
+    tiny.make_vision_model(tmp_path, "ViT", **tiny.VISION)
+    processor = getattr(transformers, f"{name}ImageProcessor")(
+        size={"height": 32, "width": 32}, do_center_crop=False
+    )
+    processor.save_pretrained(tmp_path)
+    given = processor(list(pictures().numpy()), return_tensors="pt")
+    expected = original(tmp_path)(**given)[0].roll(-1, 1)
+    assert_close(features(*read(tmp_path)[:2], pictures()), expected, **EXACT)
 
 
 def test_only_matrices_that_float16_holds_are_halved():
     matrix = torch.linspace(-1, 1, 512 * 512).view(512, 512)
-    kept = [source.compact(t, "x").dtype for t in (matrix, matrix * 1e-7, matrix * 1e6, matrix[0])]
-    assert kept == [torch.float16, torch.float32, torch.float32, torch.float32]
+    kept = compact(dict(enumerate((matrix, matrix * 1e-7, matrix * 1e6, matrix[0])))).values()
+    assert [t.dtype for t in kept] == [torch.float16, torch.float32, torch.float32, torch.float32]
 
 
 def with_weights(edit):
@@ -119,23 +121,24 @@ def written(name, content):
 SPOILT = [
     ("dinov2", lambda f: (f / "config.json").unlink(), "no config.json"),
     ("dinov2", written("config.json", "{"), "not JSON"),
-    ("dinov2", written("config.json", "[]"), "no JSON object"),
+    ("dinov2", written("config.json", "[]"), "wrong kind of JSON"),
     ("dinov2", written("model.safetensors", "version https://git-lfs"), "Cannot read"),
-    ("dinov2", lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "Only safet"),
-    ("dinov2", configured(model_type="vit"), "type 'vit'"),
-    ("siglip", configured(model_type="siglip2"), "fixed resolution"),
-    ("dinov2", configured(hidden_act="mish"), "activation 'mish'"),
+    ("dinov2", lambda f: (f / "model.safetensors").unlink(), "Found no model.safetensors"),
     ("dinov2", configured(num_hidden_layers=3), "lacks the tensor encoder.layer.2"),
-    ("dinov2", configured(hidden_size=64), "32 channels"),
+    ("dinov2", configured(hidden_size=64), "settings call for"),
     ("dinov2", configured(patch_size="large"), "Cannot use"),
+    ("dinov2", configured(num_channels=12), "12 bands"),
+    ("dinov2", configured(model_type="detr", backbone="resnet26"), "built around another"),
     ("dinov2", with_weights(lambda w: {k: v / 0 for k, v in w.items()}), "not finite"),
-    ("dinov2", written("preprocessor_config.json", '{"image_std": 0.0}'), "image_std"),
+    ("dinov2", written("preprocessor_config.json", '{"image_std": 0.0}'), "Cannot use"),
+    ("bert", lambda f: None, "gives no map of a picture"),
     ("siglip", written("tokenizer.json", "{}"), "Cannot use"),
     ("siglip", lambda f: (f / "tokenizer.json").rename(f / "spiece.model"), "Cannot use|convert"),
+    ("siglip", with_weights(lambda w: {k: v for k, v in w.items() if "final_" not in k}), "lacks"),
     (
         "blip-vqa",
-        with_weights(lambda w: {k: v for k, v in w.items() if "text_encoder" not in k}),
-        "does not answer questions",
+        with_weights(lambda w: {k: v for k, v in w.items() if "text_enc" not in k}),
+        "lacks",
     ),
 ]
 
@@ -144,57 +147,68 @@ SPOILT = [
 def test_a_spoilt_checkpoint_is_refused_with_its_cause(copy, family, spoil, message):
     spoil(folder := copy(family))
     with pytest.raises(PipelineError, match=message):
-        load(folder)
+        read(folder)
+
+
+@pytest.mark.parametrize("make", [tiny.make_timm, tiny.make_open_clip])
+def test_no_library_leaves_a_missing_tensor_random(tmp_path, make):
+    (file,) = make(tmp_path).glob("*.safetensors")
+    save_file({k: v.clone() for k, v in load_file(file).items() if "1.mlp" not in k}, file)
+    with pytest.raises(PipelineError, match=r"1\.mlp"):
+        read(tmp_path)
 
 
 def test_wrong_requests_are_refused(folders, tmp_path):
     for arguments, message in [
-        ((folders["dinov2"], "siglip"), "Use --backbone dinov2"),
-        ((folders["siglip"], None, 7), "between 8 and"),
-        ((folders["siglip"], None, 10**6), "between 8 and"),
+        ((folders["siglip"], 7), "leave --size out"),
+        ((folders["siglip"], 2048), "leave --size out"),
         ((tmp_path / "missing",), "neither a folder nor a name"),
-        ((folders["siglip"] / "model.safetensors",), "neither a folder nor a name"),
+        ((folders["siglip"] / "config.json",), "neither a folder nor a name"),
     ]:
         with pytest.raises(PipelineError, match=message):
-            load(*arguments)
-    with pytest.raises(PipelineError, match="no sentence encoder"):
-        load_sentence_encoder(str(folders["clip"]))
+            read(*arguments)
 
 
-def test_a_checkpoints_own_code_is_never_run(copy):
-    folder = copy("bert")
-    (folder / "own.py").write_text("raise SystemExit('it ran')")
-    configured(model_type="own", auto_map={"AutoConfig": "own.Config"})(folder)
-    with pytest.raises(PipelineError, match="never run"):
-        load_sentence_encoder(str(folder))
-
-
-@pytest.mark.parametrize("status", [404, 503])
-def test_only_the_hubs_own_word_makes_a_file_absent(copy, monkeypatch, status):
+def test_a_pickle_is_refused_and_the_advice_converts_it(copy, folders):
     folder = copy("dinov2")
-    (folder / "preprocessor_config.json").unlink()
-
-    def fetch(repository, name, mend):
-        if (folder / name).exists():
-            return folder / name
-        cause = OSError()
-        cause.response = SimpleNamespace(status_code=status)
-        raise PipelineError("Cannot download") from cause
-
-    monkeypatch.setattr(source, "fetch", fetch)
-    if status == 404:
-        assert load("nobody/tiny").mean == (0.485, 0.456, 0.406)
-    else:
-        with pytest.raises(PipelineError, match="Cannot download"):
-            load("nobody/tiny")
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(PipelineError, match="never loaded") as refusal:
+        read(folder)
+    command = str(refusal.value).splitlines()[-1].replace("python", sys.executable, 1)
+    subprocess.run(command, shell=True, check=True)
+    assert identity(folder) == identity(folders["dinov2"])
 
 
-def test_running_the_networks_never_imports_transformers(folders):
-    program = (
-        "import sys, torch\n"
-        "from pipeline.encoders.pretrained import blip, checkpoint, contrastive, vision\n"
-        "from pipeline.text.sentences import SentenceEncoder, load_sentence_encoder\n"
-        "SentenceEncoder(*load_sentence_encoder(sys.argv[1]), torch.device('cpu'))(['red'])\n"
-        "assert 'transformers' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", program, folders["bert"]], check=True)
+def test_a_checkpoints_own_code_is_never_run(copy, folders):
+    folder = copy("dinov2")
+    (folder / "own.py").write_text("raise SystemExit('it ran')")
+    own = {"auto_map": {"AutoConfig": "own.C", "AutoModel": "own.M", "AutoImageProcessor": "own.P"}}
+    change(folder / "config.json", **own)
+    change(folder / "preprocessor_config.json", **own)
+    assert identity(folder) == identity(folders["dinov2"])
+    change(folder / "config.json", model_type="own")
+    with pytest.raises(PipelineError, match="never run"):
+        read(folder)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [{"arguments": {"checkpoint_path": "own.pth"}}, {"architecture": "local-dir:test_vit"}],
+)
+def test_settings_in_a_pack_cannot_make_timm_read_a_file(tmp_path, edit):
+    spec, vision, _ = read(tiny.make_timm(tmp_path))
+    edit = {k: spec.config[k] | v if k == "arguments" else v for k, v in edit.items()}
+    with pytest.raises(PipelineError, match="never"):
+        adapter_of(spec.__replace__(config=spec.config | edit), vision).image_tower()
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "package"),
+    [("timm", tiny.make_timm, "timm"), ("open_clip", tiny.make_open_clip, "open_clip_torch")],
+)
+def test_a_missing_library_names_its_package(tmp_path, monkeypatch, name, make, package):
+    make(tmp_path)
+    monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(PipelineError, match=f"`pip install {package}`"):
+        read(tmp_path)

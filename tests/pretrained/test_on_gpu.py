@@ -3,30 +3,23 @@
 import pytest
 import torch
 
-from pipeline.encoders.pretrained.blip import Blip
-from pipeline.encoders.pretrained.checkpoint import load_checkpoint
-from pipeline.encoders.pretrained.contrastive import Contrastive
-from pipeline.encoders.pretrained.vision import VisionTower
+from pipeline.encoders.pretrained import adapter_of
+from pipeline.priors.blip import Blip
 from pipeline.text.sentences import SentenceEncoder, load_sentence_encoder
-from tests.support.checkpoints import MAKERS, SIZE
+from tests.pretrained.support import TEXTS, features, pictures, read
+from tests.support.checkpoints import MAKERS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-TEXTS = ["what color is the circle", "red"]
 
 
 def results(folders, family, device, precision):
-    found = load_checkpoint(None, str(folders[family]))
-    pixels = torch.arange(2 * SIZE * SIZE * 3).remainder(251).byte().view(2, SIZE, SIZE, 3)
-    yield (features := VisionTower(found.config, found.vision, device, precision)(pixels).float())
+    spec, vision, text = read(folders[family])
+    yield (rows := features(spec, vision, pictures(), precision, device))
     yield SentenceEncoder(*load_sentence_encoder(str(folders["bert"])), device)(TEXTS)
     if family == "blip-vqa":
-        blip = Blip(found.config, found.text, device)
-        for questions in (TEXTS, TEXTS * 20):
-            yield (reading := blip.read(features[0], questions)).answer
-            yield reading.meaning @ blip.meanings(TEXTS).T
-    elif found.text:
-        prior = Contrastive(found.config, found.text, device)
-        yield from (prior.pooled(features), prior.local(features), prior.texts(TEXTS))
+        blip = Blip(adapter_of(spec, vision, text), device, precision)
+        yield (reading := blip.read(rows[0], TEXTS)).answer
+        yield reading.meaning @ blip.meanings(TEXTS).T
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

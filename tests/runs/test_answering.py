@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import pipeline
-from pipeline.runs.cache import Cache
 from pipeline.runs.calibration import steady_loss, temperature_for
 from pipeline.runs.folder import Position
+from pipeline.system.cache import Cache
 from tests.support.project import SMALL, ok
 
 

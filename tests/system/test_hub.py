@@ -1,91 +1,137 @@
-"""The Hub's refusals, from a mock on loopback."""
+"""Checkpoints on the Hub, and its refusals, from a mock on loopback."""
 
-import json
-import os
-import subprocess
-import sys
+import hashlib
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 
-from pipeline.system.hub import is_cached
+from pipeline import FeatureStore
+from pipeline.extraction.cost import cost_of
+from tests.pretrained.support import change
+from tests.support import checkpoints
+from tests.support.project import ok, refused, write_pictures
 
-# For each repository: its answer to a request for a file, the files that it lists, and our advice.
-REPOSITORIES = {
-    "gated": (401, "GatedRepo", [], "Accept its terms"),
-    "absent": (404, "RepoNotFound", [], "no such repository"),
-    "forbidden": (403, "", [], "HF_TOKEN"),
-    "sharded": (404, "EntryNotFound", ["model.safetensors.index.json"], "several files"),
-    "pickled": (404, "EntryNotFound", ["pytorch_model.bin"], "only pytorch_model.bin"),
-    "renamed": (404, "EntryNotFound", ["resnet.safetensors"], "in resnet.safetensors"),
-    "empty": (404, "EntryNotFound", [], "no such file"),
+OLD, NEW = "a" * 40, "b" * 40
+REFUSALS = {
+    "gated": (401, "GatedRepo", "Accept its terms"),
+    "absent": (404, "RepoNotFound", "no such repository"),
+    "untagged": (404, "RevisionNotFound", "no such revision"),
+    "forbidden": (403, "", "HF_TOKEN"),
+    "empty": (404, "EntryNotFound", "has no config.json"),
 }
-# The client reads its address once, when it is imported.
-SCRIPT = """
-import json, os, sys
-from huggingface_hub.utils import logging
-from pipeline.errors import PipelineError
-from pipeline.system.hub import fetch
-before, messages = (dict(os.environ), logging.get_verbosity()), {}
-for name in sys.argv[1:]:
-    try:
-        fetch(f"owner/{name}", "model.safetensors", "give a file")
-    except PipelineError as error:
-        messages[name] = str(error)
-assert before == (dict(os.environ), logging.get_verbosity())
-print(json.dumps(messages))
-"""
 
 
 class Hub(BaseHTTPRequestHandler):
+    """owner/model's commits are the folders in hub/."""
+
     def do_HEAD(self):
-        status, code, files, _ = REPOSITORIES[self.path.split("owner/")[1].split("/")[0]]
-        listing = "/tree/" in self.path
-        entries = [{"type": "file", "path": file, "size": 1, "oid": "0"} for file in files]
-        body = json.dumps(entries).encode() if listing else b""
-        self.send_response(200 if listing else status)
-        self.send_header("X-Error-Code", "" if listing else code)
-        self.send_header("Content-Length", str(len(body)))
+        _, _, repository, _, revision, name = self.path.split("/", 5)
+        commit = self.server.main if revision == "main" else revision
+        file = self.server.folder / commit / name
+        status, code = (200, "") if file.is_file() else (404, "")  # as a mirror, with no code
+        status, code, *_ = REFUSALS.get(repository, (self.server.failing or status, code))
+        body = file.read_bytes() if status == 200 else b""
+        self.send_response(status)
+        headers = {"X-Error-Code": code, "X-Repo-Commit": commit, "Content-Length": len(body)}
+        for key, value in (headers | {"ETag": hashlib.sha1(body).hexdigest()}).items():
+            self.send_header(key, str(value))
         self.end_headers()
         return body
 
     def do_GET(self):
+        self.server.fetched.append(self.path.rpartition("/")[2])
         self.wfile.write(self.do_HEAD())
 
     def log_message(self, *_):
         pass
 
 
-@pytest.fixture(scope="module")
-def messages(tmp_path_factory):
+@pytest.fixture
+def hub(tmp_path, tiny, monkeypatch):
+    write_pictures("images", 2)
+    shutil.copytree(tiny["dinov2"], Path("hub", OLD))
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.main, server.failing, server.fetched = tmp_path / "hub", OLD, 0, []
+        address = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path_factory.mktemp("hub")),
-            "no_proxy": "127.0.0.1",
-        }
-        try:
-            command = [sys.executable, "-c", SCRIPT, *REPOSITORIES]
-            return json.loads(subprocess.check_output(command, env=environment, timeout=120))
-        finally:
-            server.shutdown()
+        yield server
+        server.shutdown()
 
 
-@pytest.mark.parametrize("name", REPOSITORIES)
-def test_each_refusal_names_its_own_cause(messages, name):
-    assert REPOSITORIES[name][3] in messages[name]
-    assert "network" not in messages[name]
+def extract(store, weights="owner/model"):
+    return ("extract", "--images", "images", "--weights", weights, "--features", store)
 
 
-def test_a_checkpoint_is_cached_once_its_settings_and_weights_are(monkeypatch, tmp_path):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    folder = tmp_path / "models--owner--model"
-    for name, text in {"refs/main": "abc", "snapshots/abc/config.json": "{}"}.items():
-        (folder / name).parent.mkdir(parents=True)
-        (folder / name).write_text(text)
-    assert not is_cached("owner/model")
-    (folder / "snapshots/abc/model.safetensors").touch()
-    assert is_cached("owner/model")
-    assert not is_cached("/not/a/name")
+def identity(store, *weights):
+    ok(*extract(store, *weights))
+    return FeatureStore(store).identity
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_each_refusal_names_its_own_cause(hub, name):
+    message = refused(*extract("a.zarr", f"owner/{name}"))
+    assert REFUSALS[name][2] in message and "network" not in message
+
+
+def test_a_new_store_gets_the_hubs_newest_and_an_old_one_keeps_its_own(hub):
+    old = identity("old.zarr")
+    checkpoints.make_dinov2(Path("hub", NEW), seed=1)
+    hub.main = NEW
+    new = identity("new.zarr")
+    assert (old.weights_revision, new.weights_revision) == (OLD, NEW)
+    assert old.weights != new.weights
+    assert identity("pinned.zarr", f"owner/model@{OLD}").weights == old.weights
+    Path("old.zarr/backbone.safetensors").unlink()
+    assert identity("old.zarr") == old and ok("verify", "--features", "old.zarr")["ok"]
+
+
+@pytest.mark.parametrize("make", [checkpoints.make_siglip, checkpoints.make_open_clip])
+def test_without_the_hub_the_cache_serves(hub, make):
+    shutil.rmtree(Path("hub", OLD))
+    make(Path("hub", OLD))
+    online, hub.failing = identity("a.zarr"), 503
+    assert identity("b.zarr") == online
+
+
+def test_a_lost_connection_does_not_pass_for_a_missing_file(hub):
+    identity("a.zarr")
+    next(Path("cache").glob("*/snapshots/*/preprocessor_config.json")).unlink()
+    hub.failing = 503
+    assert "Cannot download preprocessor_config.json" in refused(*extract("b.zarr"))
+
+
+def test_the_cost_is_known_before_the_download(hub):
+    small = cost_of("a.zarr", weights="owner/model")
+    assert small.download == Path("hub", OLD, "model.safetensors").stat().st_size
+    change(
+        Path(shutil.copytree(Path("hub", OLD), Path("hub", NEW)), "config.json"),
+        num_hidden_layers=20,
+    )
+    assert 8 < cost_of("a.zarr", weights=f"owner/model@{NEW}").picture / small.picture < 10
+    assert "model.safetensors" not in hub.fetched
+    identity("a.zarr")
+    assert cost_of("a.zarr", weights="owner/model") == small._replace(download=0)
+    assert cost_of("b.zarr", weights="owner/model").download == 0
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda f: change(f / "config.json", model_type="own"), "never run"),
+        (lambda f: change(f / "config.json", model_type="bert"), "no map"),
+        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "hf download owner/"),
+    ],
+)
+def test_a_refusal_comes_before_the_download(hub, spoil, message):
+    spoil(Path("hub", OLD))
+    assert message in refused(*extract("a.zarr"))
+    assert hub.fetched == ["config.json"]

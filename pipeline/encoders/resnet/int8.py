@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline.encoders.resnet.layout import Layer
-from pipeline.encoders.resnet.network import Backbone, Block, Convolution, Stem
+from pipeline.encoders.accelerate.convolution import Convolution
+from pipeline.encoders.resnet.network import Backbone, Block, Stem
 
 Coding = tuple[float, int]  # a value is scale × (code - zero)
 PIXELS: Coding = (4.76 / 255, 114)  # with ImageNet's statistics they lie between -2.12 and 2.64
@@ -26,8 +26,9 @@ def weight_bits() -> dict[str, int]:
 @cache
 def _kernels_hold(bits: int) -> bool:
     """Whether the private operators are there, and agree with the public ones at the extremes."""
-    shape = (16, 16, 3, 3)
-    exact = Convolution(Layer("", "", shape), torch.ones(shape), torch.zeros(16))
+    layer = nn.Conv2d(16, 16, 3, padding=1, bias=False, device="meta")
+    layer.weight = nn.Parameter(torch.ones(layer.weight.shape))
+    exact = Convolution(layer, None, relu=True)
     x = torch.full((2, 16, 4, 4), 255, dtype=torch.uint8).to(memory_format=torch.channels_last)
     results = []
     try:

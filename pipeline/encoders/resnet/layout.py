@@ -1,8 +1,7 @@
-"""The shape of each supported ResNet, and places in it. Needs no torch."""
+"""torchvision's ResNets, and places in them. Needs no torch."""
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from pipeline.errors import PipelineError, unknown
 
@@ -21,48 +20,11 @@ DEPTHS = {
     "wide_resnet50_2": (3, 4, 6, 3),
     "wide_resnet101_2": (3, 4, 23, 3),
 }
-# Where they are not 1 and 64: the groups in a 3×3 convolution, and its channels in stage 1.
-WIDTHS = {
-    "resnext50_32x4d": (32, 128),
-    "resnext101_32x8d": (32, 256),
-    "resnext101_64x4d": (64, 256),
-    "wide_resnet50_2": (1, 128),
-    "wide_resnet101_2": (1, 128),
-}
 BASIC = ("resnet18", "resnet34")  # two convolutions a block, where a bottleneck has three
-
-
-class Layer(NamedTuple):
-    """A convolution and its batch norm, under torchvision's names."""
-
-    name: str
-    norm: str
-    shape: tuple[int, int, int, int]
-    stride: int = 1
-    groups: int = 1
 
 
 def default_source(architecture: str) -> str:
     return f"timm/{architecture}.tv_in1k"
-
-
-def layers(architecture: str, place: Place) -> tuple[list[Layer], Layer | None]:
-    """A block's convolutions in order, and that of its shortcut."""
-    if place == STEM:
-        return [Layer("conv1", "bn1", (64, 3, 7, 7), 2)], None
-    stage, block = place
-    given, made = (output_shape(architecture, s, 1)[1] for s in (stage - (block == 1), stage))
-    stride, name = 2 if stage > 1 and block == 1 else 1, f"layer{stage}.{block - 1}"
-    groups, width = WIDTHS.get(architecture, (1, 64))
-    width *= 2 ** (stage - 1)
-    if architecture in BASIC:
-        parts = [((made, given, 3, 3), stride, 1), ((made, made, 3, 3), 1, 1)]
-    else:
-        middle = ((width, width // groups, 3, 3), stride, groups)
-        parts = [((width, given, 1, 1), 1, 1), middle, ((made, width, 1, 1), 1, 1)]
-    body = [Layer(f"{name}.conv{n}", f"{name}.bn{n}", *part) for n, part in enumerate(parts, 1)]
-    down = Layer(f"{name}.downsample.0", f"{name}.downsample.1", (made, given, 1, 1), stride)
-    return body, down if given != made else None
 
 
 def places(architecture: str) -> list[Place]:

@@ -2,72 +2,30 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from pipeline.encoders.accelerate.convolution import Convolution, scale_and_shift
 from pipeline.encoders.resnet.attention import Condition, SelfAttention
-from pipeline.encoders.resnet.layout import STEM, Layer, Place, layers, places
+from pipeline.encoders.resnet.layout import STEM, Place, places
 from pipeline.encoders.spec import IMAGENET_MEAN, IMAGENET_SPREAD, Colour
 from pipeline.system.tensors import Tensors
 
 
-class Convolution(nn.Module):
-    """Convolution, batch norm, an optional shortcut and ReLU. Buffers only: nothing can train."""
+def empty_resnet(architecture: str) -> Any:
+    """torchvision's module, with shapes but no values."""
+    from torchvision.models import get_model  # it takes a second, and most commands need none
 
-    weight: Tensor
-    bias: Tensor
-
-    def __init__(self, layer: Layer, weight: Tensor, bias: Tensor, relu: bool = True) -> None:
-        super().__init__()
-        padding, stride = (layer.shape[-1] // 2,) * 2, (layer.stride,) * 2
-        self.geometry: tuple[Any, ...] = (padding, stride, (1, 1), layer.groups)
-        self.relu = relu
-        self.fused = False
-        self._packed: dict[bool, Tensor] = {}
-        self.register_buffer("weight", weight, persistent=False)
-        self.register_buffer("bias", bias, persistent=False)
-
-    def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
-        if self.fused:
-            # oneDNN's fused kernels, which `torch.compile` would call, without waiting for it.
-            # They want the weights laid out for the input's shape, or reorder them at every call.
-            if (alone := len(x) == 1) not in self._packed:
-                reorder = torch.ops.mkldnn._reorder_convolution_weight
-                self._packed[alone] = reorder(self.weight, *self.geometry, list(x.shape))
-            operands = (x, self._packed[alone], self.bias, *self.geometry)
-            if shortcut is None:
-                activation = "relu" if self.relu else "none"
-                return torch.ops.mkldnn._convolution_pointwise(*operands, activation, [], "")
-            # Overwrites the shortcut, which nothing reads after its block.
-            return torch.ops.mkldnn._convolution_pointwise_.binary(
-                shortcut, *operands, "add", 1.0, "relu", [], ""
-            )
-        padding, stride, dilation, groups = self.geometry
-        y = functional.conv2d(x, self.weight, self.bias, stride, padding, dilation, groups)
-        y = y if shortcut is None else y.add_(shortcut)
-        return y.relu_() if self.relu else y
-
-
-def _batch_norm(weights: Tensors, name: str) -> tuple[Tensor, Tensor]:
-    """A frozen batch norm is a scale and a shift per channel."""
-    scale = weights[f"{name}.weight"] / (weights[f"{name}.running_var"] + 1e-5).sqrt()
-    return scale, weights[f"{name}.bias"] - weights[f"{name}.running_mean"] * scale
-
-
-def _folded(layer: Layer, weights: Tensors, relu: bool) -> Convolution:
-    scale, shift = _batch_norm(weights, layer.norm)
-    weight = weights[f"{layer.name}.weight"] * scale[:, None, None, None]
-    return Convolution(layer, weight, shift, relu)
+    with torch.device("meta"):
+        return get_model(architecture)
 
 
 class Stem(nn.Module):
-    def __init__(self, layer: Layer, weights: Tensors, statistics: tuple[Colour, Colour]) -> None:
+    def __init__(self, resnet: Any, statistics: tuple[Colour, Colour]) -> None:
         super().__init__()
-        self.convolution = _folded(layer, weights, relu=True)
+        self.convolution, self.pool = Convolution(resnet.conv1, resnet.bn1, True), resnet.maxpool
         # No buffer, so that casting the network to half precision does not round them.
         self.statistics = torch.tensor(statistics)[..., None, None] * 255
 
@@ -78,32 +36,33 @@ class Stem(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         x = self.normalized(pixels).to(self.convolution.bias.dtype)
-        return functional.max_pool2d(self.convolution(x), 3, 2, 1)
+        return self.pool(self.convolution(x))
 
 
 class Block(nn.Module):
-    """A basic or bottleneck block. Self-attention sits before its last batch norm."""
+    """One of torchvision's blocks, opened so that self-attention can precede its last norm."""
 
     last: nn.Module
     scale: Tensor
     shift: Tensor
 
-    def __init__(
-        self, architecture: str, weights: Tensors, place: Place, attention: SelfAttention | None
-    ) -> None:
+    def __init__(self, block: Any, attention: SelfAttention | None) -> None:
         super().__init__()
-        (*body, last), down = layers(architecture, place)
-        self.body = nn.Sequential(*(_folded(layer, weights, relu=True) for layer in body))
-        self.shortcut: nn.Module = _folded(down, weights, relu=False) if down else nn.Identity()
+        numbers = "123" if hasattr(block, "conv3") else "12"
+        *body, (last, norm) = (
+            (getattr(block, f"conv{n}"), getattr(block, f"bn{n}")) for n in numbers
+        )
+        self.body = nn.Sequential(*(Convolution(*pair, relu=True) for pair in body))
+        down = block.downsample
+        self.shortcut: nn.Module = Convolution(down[0], down[1], False) if down else nn.Identity()
         self.attention = attention
         if attention is None:
-            self.last = _folded(last, weights, relu=True)
+            self.last = Convolution(last, norm, relu=True)
         else:
-            scale, shift = _batch_norm(weights, last.norm)
+            scale, shift = scale_and_shift(norm)
             self.register_buffer("scale", scale, persistent=False)
             self.register_buffer("shift", shift, persistent=False)
-            raw = weights[f"{last.name}.weight"]
-            self.last = Convolution(last, raw, torch.zeros_like(shift), relu=False)
+            self.last = Convolution(last, None, relu=False)
 
     def forward(self, x: Tensor, condition: Condition | None) -> Tensor:
         if self.attention is None:
@@ -132,16 +91,18 @@ class Backbone(nn.Module):
         statistics: tuple[Colour, Colour] = (IMAGENET_MEAN, IMAGENET_SPREAD),
     ) -> None:
         super().__init__()
-        (first,), _ = layers(architecture, STEM)
-        self.stem = Stem(first, weights, statistics) if after is None else None
+        resnet = empty_resnet(architecture)
+        resnet.load_state_dict(weights, strict=False, assign=True)  # they end at a cut
+        self.stem = Stem(resnet, statistics) if after is None else None
         self.blocks = nn.ModuleDict(
             {
-                block_name(place): Block(architecture, weights, place, attention.get(place))
+                block_name(place): Block(
+                    resnet.get_submodule(f"layer{place[0]}.{place[1] - 1}"), attention.get(place)
+                )
                 for place in places(architecture)
                 if (after or STEM) < place <= last
             }
         )
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def cast_frozen(self, dtype: torch.dtype) -> None:
         """Convert the ResNet once, instead of at every step, and leave trained weights alone."""
@@ -150,12 +111,10 @@ class Backbone(nn.Module):
                 buffer.data = buffer.data.to(dtype)
 
     def for_inference(self, device: torch.device, dtype: torch.dtype) -> "Backbone":
-        self.to(device, dtype).requires_grad_(False)
-        if device.type == "cpu" and _fusable(dtype):
-            for module in self.modules():
-                if isinstance(module, Convolution):
-                    module.fused = True
-        return self
+        for module in self.modules():
+            if isinstance(module, Convolution):
+                module.for_inference(device, dtype)
+        return self.to(device, dtype).requires_grad_(False)
 
     def forward(self, x: Tensor, condition: Condition | None = None) -> Tensor:
         """(I, side, side, 3) pixels or (I, side, side, C) maps, to (I or B, K, C)."""
@@ -171,24 +130,3 @@ class Backbone(nn.Module):
 
 def block_name(place: Place) -> str:
     return f"{place[0]}:{place[1]}"
-
-
-@cache
-def _fusable(dtype: torch.dtype) -> bool:
-    """The fused operators are private, so any release may drop or change them. Try them once."""
-    random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    shape, last = (16, 16, 3, 3), torch.channels_last
-    layer = Convolution(Layer("", "", shape), random(shape).to(memory_format=last), random(16))
-    x, shortcut = (random(2, 16, 4, 4).to(memory_format=last) for _ in range(2))
-    try:
-        if dtype == torch.float16 or torch.ops.mkldnn._is_mkldnn_acl_supported():
-            return False
-        with torch.inference_mode():
-            public = torch.stack([layer(x), layer(x, shortcut)])
-        layer.to(dtype).fused = True
-        with torch.inference_mode():
-            x, shortcut = x.to(dtype), shortcut.to(dtype)
-            private = torch.stack([layer(x), layer(x, shortcut)])
-        return bool((private - public).norm() < 0.02 * public.norm())
-    except (AttributeError, RuntimeError, TypeError):
-        return False

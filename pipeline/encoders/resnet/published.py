@@ -3,49 +3,41 @@
 from pathlib import Path
 from typing import Any
 
-from pipeline.encoders.pretrained.families import FAMILIES
-from pipeline.encoders.pretrained.source import HUB_NAME, WEIGHTS, Config, Source, read_json
+from pipeline.encoders.checkpoint import CONFIG, Checkpoint, Config, is_checkpoint
 from pipeline.encoders.resnet.layout import DEPTHS, default_source
 from pipeline.encoders.spec import IMAGENET_MEAN, IMAGENET_SPREAD, Colour
 from pipeline.errors import PipelineError
 
-FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
 # What timm's models may be built with, and still compute the same before their classifier.
 HARMLESS = {"num_classes", "global_pool", "drop_rate", "drop_path_rate", "drop_block_rate"}
-HARMLESS |= {"zero_init_last", "in_chans", "features_only", "out_indices"}
+HARMLESS |= {"zero_init_last", "in_chans", "features_only", "out_indices", "output_stride"}
 
 
-def is_hub_name(source: str) -> bool:
-    named = "/" in source and HUB_NAME.fullmatch(source) and not source.endswith(FILE_SUFFIXES)
-    return bool(named) and not Path(source).expanduser().exists()
-
-
-def backbone_of(source: str) -> str | None:
-    """The --backbone that a checkpoint is for, if it says."""
-    config = _read(source, "config.json")
-    return FAMILIES.get(str(config.get("model_type"))) or _architecture(config)
+def resnet_in(source: str) -> str | None:
+    """Which of torchvision's ResNets a checkpoint says that it is, or has inside it."""
+    config = _read(source, CONFIG)
+    named = _architecture(config)
+    return named if named in DEPTHS and _changes(config).keys() <= HARMLESS else None
 
 
 def check_network(architecture: str, source: str, stage: int) -> None:
     """Refuse a checkpoint that computes something else before the end of `stage`."""
-    config = _read(source, "config.json")
-    named, inner = backbone_of(source), _part(config, "backbone_config")
-    if named != architecture and named in (*DEPTHS, *FAMILIES.values()):
+    config = _read(source, CONFIG)
+    named = _architecture(config) or config.get("model_type") or architecture
+    if unusual := sorted(_changes(config).keys() - HARMLESS):
+        named = f"{named} with its own {', '.join(unusual)}"
+    if named in DEPTHS and named != architecture:
         raise PipelineError(
             f"The weights '{source}' do not fit {architecture}. Add --backbone {named}."
         )
-    changes = _part(config, "model_args") | _part(config, "backbone_kwargs")
-    stride = changes.pop("output_stride", None) or inner.get("output_stride")
-    stride = stride or (16 if config.get("dilation") else 32)
-    other = named if named not in (None, architecture) else None
-    if unusual := sorted(changes.keys() - HARMLESS):
-        other = f"{architecture} with its own {', '.join(unusual)}"
-    if other:
+    if named != architecture:
         raise PipelineError(
-            f"By its config.json, '{source}' is {other}, which would be computed wrongly as "
-            f"torchvision's {architecture}. Use other --weights, such as "
+            f"By its config.json, '{source}' is {named}, and not torchvision's {architecture}. "
+            "Give it to `pipeline extract` without --backbone, or use other --weights, such as "
             f"{default_source(architecture)}."
         )
+    stride = (_part(config, "backbone_config") | _changes(config)).get("output_stride")
+    stride = stride or (16 if config.get("dilation") else 32)
     if stride != 32 and stage > (last := 3 if stride == 16 else 2):
         raise PipelineError(
             f"By its config.json, '{source}' has dilated convolutions after stage {last}, which "
@@ -55,7 +47,7 @@ def check_network(architecture: str, source: str, stage: int) -> None:
 
 def statistics(source: str) -> tuple[Colour, Colour]:
     """The mean and spread that the network was trained with."""
-    config = _read(source, "config.json")
+    config = _read(source, CONFIG)
     if "model_type" in config and "pretrained_cfg" not in config:  # transformers' layout
         found = _read(source, "preprocessor_config.json")
         mean, spread = found.get("image_mean"), found.get("image_std")
@@ -84,16 +76,15 @@ def _architecture(config: Config) -> str | None:
     return name or None
 
 
+def _changes(config: Config) -> Config:
+    return _part(config, "model_args") | _part(config, "backbone_kwargs")
+
+
 def _read(source: str, name: str) -> Config:
     """Empty where the weights come with no such file."""
-    if source == "random" or source in map(default_source, DEPTHS):
-        return {"architecture": Path(source).stem} if source != "random" else {}
-    path = Path(source).expanduser()
-    if path.name == WEIGHTS and path.is_file():
-        source = str(path.parent)
-    elif not (path.is_dir() or is_hub_name(source)):
-        return {}
-    return read_json(found) if (found := Source(source).find(name)) else {}
+    if source in map(default_source, DEPTHS):
+        return {"architecture": Path(source).stem}
+    return Checkpoint(source).json(name) if is_checkpoint(source) else {}
 
 
 def _part(config: Config, key: str) -> Config:

@@ -1,18 +1,20 @@
 """A ResNet's weights under torchvision's names: from the hub, from a file, or random."""
 
 import math
+from functools import cache
 from pathlib import Path
 
 import torch
 
-from pipeline.encoders.resnet.layout import DEPTHS, STEM, Place, default_source, layers, places
-from pipeline.encoders.resnet.published import check_network, is_hub_name
+from pipeline.encoders.checkpoint import WEIGHTS, Checkpoint, is_checkpoint
+from pipeline.encoders.resnet.layout import DEPTHS, STEM, Place, default_source
+from pipeline.encoders.resnet.network import empty_resnet
+from pipeline.encoders.resnet.published import check_network
 from pipeline.errors import PipelineError
-from pipeline.system.hub import fetch
 from pipeline.system.tensors import Tensors, load_tensors, under
 
 ATTENTION = "attention."  # prefix of tuned self-attention weights kept beside the ResNet's
-OTHERWISE = "have torchvision's names, or be a SigLIP, CLIP, DINOv2 or BLIP checkpoint's folder"
+OTHERWISE = "have torchvision's names, or lie in a folder with the config.json of their model"
 CONVERT = (
     "Pickled weights (.pth, .pt, .bin) can run code, so they are never loaded. If you trust the "
     "file, convert it: safetensors.torch.save_file(torch.load(FILE), 'weights.safetensors')."
@@ -24,17 +26,16 @@ def load_weights(architecture: str, source: str, stage: int = 4) -> Tensors:
     if source == "random":
         return _random(architecture)
     check_network(architecture, source, stage)
-    path = Path(source).expanduser()
-    if path.is_dir():
-        path /= "model.safetensors"
-    elif not path.exists():
-        if not is_hub_name(source):
-            raise PipelineError(
-                f"There is no weights file '{source}'. --weights takes a safetensors file, "
-                f"a Hugging Face name such as {default_source(architecture)}, or 'random'."
-            )
-        path = fetch(source, "model.safetensors", "pass a safetensors file as --weights FILE")
-    loaded, _ = load_tensors(path, CONVERT)
+    if (path := Path(source).expanduser()).is_file():
+        loaded = load_tensors(path, CONVERT)[0]
+    elif is_checkpoint(source):
+        loaded = Checkpoint(source).tensors(WEIGHTS)
+    else:
+        raise PipelineError(
+            f"There is no weights file '{source}'. --weights takes a checkpoint's folder, a "
+            f"Hugging Face name such as {default_source(architecture)}, a ResNet's safetensors "
+            "file, or 'random'."
+        )
     weights = _needed(_unwrapped(loaded))
     if _shapes(weights) != _expected(architecture):
         fits = [other for other in DEPTHS if _shapes(weights) == _expected(other)]
@@ -42,7 +43,7 @@ def load_weights(architecture: str, source: str, stage: int = 4) -> Tensors:
             f"The weights '{source}' do not fit {architecture}. "
             + (f"Add --backbone {fits[0]}." if fits else f"They must {OTHERWISE}.")
         )
-    return {name: value.float() for name, value in weights.items()}
+    return {name: value.to(torch.float32, copy=True) for name, value in weights.items()}
 
 
 def through(weights: Tensors, last: Place) -> Tensors:
@@ -76,15 +77,9 @@ def _shapes(weights: Tensors) -> dict[str, tuple[int, ...]]:
     return {name: tuple(value.shape) for name, value in weights.items()}
 
 
+@cache
 def _expected(architecture: str) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {}
-    for place in places(architecture):
-        body, shortcut = layers(architecture, place)
-        for layer in filter(None, (*body, shortcut)):
-            shapes[f"{layer.name}.weight"] = layer.shape
-            for part in ("weight", "bias", "running_mean", "running_var"):
-                shapes[f"{layer.norm}.{part}"] = layer.shape[:1]
-    return shapes
+    return _shapes(_needed(empty_resnet(architecture).state_dict()))
 
 
 def _random(architecture: str) -> Tensors:

@@ -4,36 +4,58 @@ Weights have a scale for each output. Inputs have one for each token, found as t
 of a ViT's tokens are many times larger than the rest, and would take the whole of a shared range.
 """
 
+import threading
 from functools import cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline.encoders.pretrained.linear import ACTIVATIONS
+from pipeline.encoders.accelerate.linear import ACTIVATIONS
 
 CENTRED, LOW = 128, 20  # the code for zero. GELU and its like go only a little below zero
 GEOMETRY = ([1, 1], [0, 0], [1, 1], 1)  # a 1×1 convolution is oneDNN's fastest integer product
 
 
-class Int8Linear:
-    """For (B, T, C) inputs on a CPU. Every processor gives the same sums."""
+class Quantizer:
+    """Codes and their step for each token. Layers that read one tensor share one, and its work."""
 
-    def __init__(
-        self, weight: Tensor, bias: Tensor, dtype: torch.dtype, activation: str, zero: int
-    ) -> None:
-        self.bias, self.dtype, self.activation, self.zero = bias.to(dtype), dtype, activation, zero
-        self.product = _Product(weight, zero, dtype, has_kernel(dtype))
+    def __init__(self, zero: int) -> None:
+        self.zero, self.layers, self._held = zero, 0, threading.local()
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        x, zero = x.float(), self.zero
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        given, result, uses = vars(self._held).pop("last", (None, None, 0))
+        if given is not x:
+            result, uses = self._quantized(x), 0
+        if uses + 1 < self.layers:
+            self._held.last = x, result, uses + 1
+        return result
+
+    def _quantized(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x, zero = x.float().reshape(1, -1, x.shape[-1]), self.zero
         step = torch.maximum(x.amax(-1, True) / (255 - zero), x.amin(-1, True) / -zero)
         scaled = x * step.clamp_min_(1e-30).reciprocal()
         # By way of signed bytes, to which torch converts several times faster.
         signed = (scaled if zero == 128 else scaled.add_(zero - 128)).round_().to(torch.int8)
-        y = self.product(signed.view(torch.uint8).bitwise_xor_(128))
+        return signed.view(torch.uint8).bitwise_xor_(128), step
+
+
+class Int8Linear:
+    """For a CPU. Every processor gives the same sums."""
+
+    def __init__(
+        self, layer: nn.Linear, dtype: torch.dtype, activation: str, quantizer: Quantizer
+    ) -> None:
+        bias = torch.zeros(layer.out_features) if layer.bias is None else layer.bias.detach()
+        self.bias, self.activation, self.quantizer = bias.to(dtype), activation, quantizer
+        self.product = _Product(layer.weight.detach(), quantizer.zero, dtype, has_kernel(dtype))
+        quantizer.layers += 1
+
+    def __call__(self, x: Tensor) -> Tensor:
+        codes, step = self.quantizer(x)
+        y = self.product(codes)
         y = ACTIVATIONS[self.activation](torch.addcmul(self.bias, y, step.to(y.dtype), out=y))
-        return y if residual is None else y.add_(residual)
+        return y.view(*x.shape[:-1], -1)
 
 
 class _Product:
@@ -47,18 +69,19 @@ class _Product:
         self.codes = weight.div_(self.scales[:, None]).round_().to(torch.int8)
         self.zero, self.dtype, self.fast = zero, dtype, fast
         self._zeros = torch.zeros(len(weight), dtype=torch.long)
-        self._packed: dict[bool, Tensor] = {}
+        self._packed: Tensor | None = None
 
     def __call__(self, codes: Tensor) -> Tensor:
         if not self.fast:
-            sums = functional.linear(codes.float().sub_(self.zero), self.codes.float())
+            with torch.autocast("cpu", enabled=False):
+                sums = functional.linear(codes.float().sub_(self.zero), self.codes.float())
             return sums.mul_(self.scales).to(self.dtype)
-        x, kernels = codes[:, None].permute(0, 3, 1, 2), torch.ops.onednn  # (B, C, 1, T)
-        if (alone := len(x) == 1) not in self._packed:
-            self._packed[alone] = kernels.qconv_prepack(
+        x, kernels = codes[:, None].permute(0, 3, 1, 2), torch.ops.onednn  # (1, C, 1, tokens)
+        if self._packed is None:
+            self._packed = kernels.qconv_prepack(
                 self.codes[:, :, None, None], self.scales, 1.0, self.zero, *GEOMETRY, list(x.shape)
             )
-        operands = (x, 1.0, self.zero, self._packed[alone], self.scales, self._zeros, None)
+        operands = (x, 1.0, self.zero, self._packed, self.scales, self._zeros, None)
         y = kernels.qconv_pointwise(*operands, *GEOMETRY, 1.0, 0, self.dtype, "none", [], "")
         return y.permute(0, 2, 3, 1)[:, 0]
 
@@ -69,7 +92,7 @@ def has_kernel(dtype: torch.dtype) -> bool:
     seeded = torch.Generator().manual_seed(0)
     weight = torch.randint(2, (64, 64), generator=seeded) - 0.5
     weight[:32, 1::2] = 0  # these rows' codes are all ±127 or 0
-    codes = torch.randint(250, 256, (2, 17, 64), dtype=torch.uint8, generator=seeded)
+    codes = torch.randint(250, 256, (1, 34, 64), dtype=torch.uint8, generator=seeded)
     expected = _Product(weight, LOW, torch.float32, fast=False)(codes)
     try:
         found = _Product(weight, LOW, dtype, fast=True)(codes)

@@ -1,0 +1,84 @@
+"""What a store's own encoder says about each answer. It never trains, so it is cached."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pipeline.encoders.interface import Adapter
+from pipeline.encoders.pretrained import adapter_of
+from pipeline.encoders.spec import Extraction, describe
+from pipeline.store.coding import Coded
+from pipeline.system.cache import Cache
+from pipeline.system.hashes import json_hash
+from pipeline.system.tensors import Tensors
+
+# From questions' rows and any new answers to the summary (B, S) and the priors (B, P, A + X).
+Lookup = Callable[[NDArray, Sequence[str]], tuple[Tensor, Tensor]]
+
+
+class Source(Protocol):
+    def read_coded(self, keys: Sequence[str]) -> tuple[Coded, Tensor | None]: ...
+
+
+class Pairs(Protocol):
+    """Each question's text and picture."""
+
+    texts: list[str]
+    text_of: NDArray
+    keys: list[str]
+    image_of: NDArray
+
+    @property
+    def source(self) -> Source: ...
+
+
+class Prior:
+    """`state` is what a run keeps: all that depends on its answers or its training pictures."""
+
+    trust: tuple[float, ...]
+    picture_gflop = question_gflop = (
+        0.0  # beyond the features; 0 for a prior that reads no question
+    )
+
+    def __init__(
+        self,
+        spec: Extraction,
+        weights: Callable[[], tuple[Tensors, Tensors]],
+        state: Tensors,
+        device: torch.device,
+    ) -> None:
+        """`weights` gives the encoder's and its text side's, if they come to be needed."""
+        self.spec, self._weights, self.state, self.device = spec, weights, state, device
+        self._precision = "fp32" if spec.precision == "fp32" else None  # else the device's own
+
+    def fit(self, answers: Sequence[str], training: Pairs, folders: Sequence[Path]) -> int:
+        """Fill `state`. Return the summary's width."""
+        raise NotImplementedError
+
+    def lookup(self, pairs: Pairs, folders: Sequence[Path]) -> Lookup:
+        """Compute whatever the caches in `folders` lack."""
+        raise NotImplementedError
+
+    @staticmethod
+    def warnings(paths: Iterable[str], official: bool) -> list[str]:
+        """Why a score on these pictures may mislead. `official` is for VQA's and GQA's answers."""
+        return []
+
+    def _adapter(self) -> Adapter:
+        return adapter_of(self.spec, *self._weights())
+
+    def _cache(self, folders: Sequence[Path], *depends_on: str) -> Cache:
+        same = describe(self.spec) | {"range": None, "window": None}  # a store may gain these later
+        return Cache(folders, f"prior-{json_hash([same, self._precision, *depends_on])}")
+
+
+def spoken(text: str) -> str:
+    return text.replace("_", " ")
+
+
+def chunks(items: list[int], size: int) -> list[list[int]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
