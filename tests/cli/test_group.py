@@ -1,5 +1,6 @@
 """What the command group does for every command: repeated options, signals and safe output."""
 
+import os
 import signal
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from click.testing import CliRunner
 import pipeline
 from pipeline.cli import group
 from pipeline.cli.group import COMMANDS, main
-from tests.support.project import SMALL, invoke, ok, refused
+from tests.support.project import SMALL, invoke, ok, refused, spawn
 
 CLEAR = "\x1b[2J\x07\r\x9b\u202e"
 
@@ -74,3 +75,12 @@ def test_users_text_is_escaped_on_a_terminal_that_cannot_or_must_not_show_it(pro
         assert shown in output, command
         assert not set(output) & set("\x1b\x07\r\x9b\u202e"), command
         assert "\n\\u8272" not in output  # an answer cannot start a line of its own
+
+
+def test_a_tables_text_is_escaped_in_a_score_and_in_an_ascii_locale():
+    table = f'image,question,answer,answer_type\n1.png,什么颜色,红,"色{CLEAR}"\n'
+    Path("val.csv").write_text(table, "utf-8", newline="")
+    Path("theirs.json").write_text('[{"question_id": 1, "answer": "red"}]')
+    assert "色\\x1b[2J\\x07" in invoke("eval", "--results", "theirs.json").stdout
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "1.png" in spawn("data", env=os.environ | locale, check=True).stdout
