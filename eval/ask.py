@@ -35,7 +35,7 @@ def ask(
       pipeline ask photo.jpg "What color is the bus?" --plot why.png
       pipeline ask scan.png "Which organ is this?" --choices "lung,liver" --min-confidence 0.8
     """
-    from pipeline.runs.arguments import checked
+    from pipeline.inference.arguments import checked
     from pipeline.system.console import escaped, say
 
     asked = checked(question, asking.typed_choices(choices))

@@ -10,8 +10,8 @@ from pipeline.cli.options import DEFAULT_RUN, PATH, device, together, trust_code
 from pipeline.errors import PipelineError
 
 if TYPE_CHECKING:
-    from pipeline.runs.explanation import Explanation
-    from pipeline.runs.predictor import TrainedRun
+    from pipeline.inference.explanation import Explanation
+    from pipeline.inference.predictor import TrainedRun
 
 MOST_CHOICES, LONGEST_CHOICE = 256, 1000
 
@@ -47,7 +47,7 @@ choices = click.option(
 
 def loaded(run: Path, min_confidence: float, trust_code: bool, device: str) -> "TrainedRun":
     """The run that the options of `model` name."""
-    from pipeline.runs.predictor import load_run
+    from pipeline.inference.predictor import load_run
     from pipeline.system.console import say
     from pipeline.system.devices import claim_device
 
@@ -64,8 +64,8 @@ def loaded(run: Path, min_confidence: float, trust_code: bool, device: str) -> "
 
 def typed_choices(texts: Iterable[str]) -> list[str]:
     """Those of each `a,b,c` together."""
+    from pipeline.inference.arguments import checked_choices, split_choices
     from pipeline.questions.cells import parse_choices
-    from pipeline.runs.arguments import checked_choices, split_choices
 
     listed = parse_choices([choice for text in texts for choice in split_choices(text)])
     if len(listed) > MOST_CHOICES or any(len(choice) > LONGEST_CHOICE for choice in listed):

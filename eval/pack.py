@@ -23,8 +23,8 @@ def pack(output: Path, run: Path, trust_code: bool, device: str, as_json: bool) 
       pipeline pack --output model.vqa
       pipeline ask photo.jpg "What color is the bus?" --run model.vqa
     """
+    from pipeline.inference.packing import make_pack
     from pipeline.runs.folder import Run
-    from pipeline.runs.packing import make_pack
     from pipeline.settings import MODELS
     from pipeline.system.console import human_bytes, say
     from pipeline.system.devices import claim_device

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from extract.feature_file import FeatureFile, Item
 from pipeline.errors import PipelineError
 from pipeline.questions.matching import image_number
-from pipeline.runs.outputs import writing
 from pipeline.store.reader import FeatureStore
 from pipeline.system.console import Progress, human_bytes, say
 from pipeline.system.hashes import content_key
+from pipeline.system.outputs import writing
 from pipeline.system.threads import map_ahead
 
 BLOCK_BYTES = 16 << 20

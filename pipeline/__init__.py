@@ -8,12 +8,12 @@ if TYPE_CHECKING:
     from pipeline.errors import PipelineError as PipelineError
     from pipeline.extraction.api import extract as extract
     from pipeline.fitting.api import fit as fit
+    from pipeline.inference.api import evaluate as evaluate
+    from pipeline.inference.predictor import load_run as load_run
     from pipeline.models.interface import Batch as Batch
     from pipeline.models.interface import Model as Model
     from pipeline.models.interface import Output as Output
     from pipeline.models.interface import WordVectors as WordVectors
-    from pipeline.runs.predictor import load_run as load_run
-    from pipeline.runs.scores import evaluate as evaluate
     from pipeline.scoring.accuracy import score as score
     from pipeline.store.reader import FeatureStore as FeatureStore
     from pipeline.training.api import finetune as finetune
@@ -28,11 +28,11 @@ _HOMES = {
     "Output": "pipeline.models.interface",
     "PipelineError": "pipeline.errors",
     "WordVectors": "pipeline.models.interface",
-    "evaluate": "pipeline.runs.scores",
+    "evaluate": "pipeline.inference.api",
     "extract": "pipeline.extraction.api",
     "finetune": "pipeline.training.api",
     "fit": "pipeline.fitting.api",
-    "load_run": "pipeline.runs.predictor",
+    "load_run": "pipeline.inference.predictor",
     "score": "pipeline.scoring.accuracy",
     "train": "pipeline.training.api",
 }

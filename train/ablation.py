@@ -13,9 +13,9 @@ import numpy as np
 import pipeline
 from pipeline.errors import PipelineError
 from pipeline.extraction.request import Request, checked
-from pipeline.runs.evaluation import Evaluation, evaluate_on
+from pipeline.inference.evaluation import Evaluation, evaluate_on
+from pipeline.inference.predictor import TrainedRun
 from pipeline.runs.folder import Run
-from pipeline.runs.predictor import TrainedRun
 from pipeline.scoring.intervals import paired_difference
 from pipeline.settings import Asked
 from pipeline.system.console import say, silenced

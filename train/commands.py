@@ -151,8 +151,8 @@ def ablate(
     Example:
       pipeline ablate table2 --seeds 3
     """
-    from pipeline.runs.outputs import check_output, writing
     from pipeline.settings import gather
+    from pipeline.system.outputs import check_output, writing
     from train.variants import load_table
 
     variants = load_table(table, preset, gather(None, config, settings, **named), features)

@@ -12,18 +12,18 @@ from eval.asking import loaded, typed_choices
 from eval.prediction import writers
 from eval.prediction.inputs import EveryPicture, Pictures, Table, table_path
 from eval.prediction.journal import Journal, Task, journal_for
+from pipeline.data.pictures import Folders
+from pipeline.data.selection import reads_as_earlier
 from pipeline.errors import PipelineError
+from pipeline.inference.arguments import checked
+from pipeline.inference.explanation import Outcome
+from pipeline.inference.predictor import TrainedRun
 from pipeline.pictures.decoding import Job
 from pipeline.pictures.sources import file_stamp
-from pipeline.runs.arguments import checked
-from pipeline.runs.explanation import Outcome
 from pipeline.runs.manifest import encode
-from pipeline.runs.outputs import check_output, writing
-from pipeline.runs.own_data import reads_as_earlier
-from pipeline.runs.pictures import Folders
-from pipeline.runs.predictor import TrainedRun
 from pipeline.system.console import Progress, say
 from pipeline.system.hashes import json_hash
+from pipeline.system.outputs import check_output, writing
 from pipeline.system.tensors import quick_hash
 
 SUBJECT = "predictions"

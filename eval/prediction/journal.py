@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.errors import PipelineError
-from pipeline.runs.arguments import Question
-from pipeline.runs.explanation import Outcome
+from pipeline.inference.arguments import Question
+from pipeline.inference.explanation import Outcome
 from pipeline.system.files import PARTIAL, second_writer
 
 SAVE_SECONDS = 1.0

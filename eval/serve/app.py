@@ -18,7 +18,7 @@ from eval.asking import typed_choices
 from eval.serve.guard import FIELD_BYTES, FIELDS, Guard, Hosts
 from eval.serve.model_worker import Asked, ModelWorker
 from pipeline.errors import PipelineError
-from pipeline.runs.arguments import checked
+from pipeline.inference.arguments import checked
 from pipeline.system.console import escaped
 
 FILES = {

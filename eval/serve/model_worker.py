@@ -14,12 +14,12 @@ from starlette.requests import ClientDisconnect
 from eval.asking import reply
 from eval.serve.guard import STOPPING
 from pipeline.errors import PipelineError
+from pipeline.inference.arguments import Question, job_for
+from pipeline.inference.encoding import Features
+from pipeline.inference.predictor import TrainedRun
 from pipeline.pictures.images import BadImageError, picture_of
 from pipeline.pictures.sources import MAX_FILE_BYTES
-from pipeline.runs.arguments import Question, job_for
-from pipeline.runs.encoding import Features
-from pipeline.runs.heat import GRADIENT, Heat, data_address
-from pipeline.runs.predictor import TrainedRun
+from pipeline.report.heat import GRADIENT, Heat, data_address
 from pipeline.system.hashes import content_key
 
 REMEMBERED_PICTURES, PREVIEW, MAP = 64, 1024, 96

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.data.pictures import Folders
+from pipeline.data.splits import FOLD, Located
 from pipeline.encoders.defaults import BLIP, SIGLIP
 from pipeline.errors import PipelineError
 from pipeline.extraction.request import checked
@@ -16,14 +18,12 @@ from pipeline.fitting.candidates import Fitting
 from pipeline.fitting.checks import check_request, count_questions, earlier_candidates, has_blip
 from pipeline.fitting.estimate import announce
 from pipeline.fitting.stores import Encoding
+from pipeline.inference.api import addresses
+from pipeline.inference.evaluation import Evaluation, evaluate_on, stores_for
+from pipeline.inference.predictor import TrainedRun
 from pipeline.questions.memory import saved_rows
 from pipeline.report.api import write_report
-from pipeline.runs.evaluation import Evaluation, evaluate_on, stores_for
 from pipeline.runs.folder import CANDIDATES, Run
-from pipeline.runs.pictures import Folders
-from pipeline.runs.predictor import TrainedRun
-from pipeline.runs.scores import addresses
-from pipeline.runs.splits import FOLD, Located
 from pipeline.scoring.accuracy import summarize
 from pipeline.scoring.intervals import paired_difference
 from pipeline.settings import gather

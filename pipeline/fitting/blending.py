@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pipeline.runs.answering import ABSENT
+from pipeline.inference.answering import ABSENT
 
 # As if so many questions had asked for equal weights: a small val cannot overturn that by luck.
 EVENNESS = 3.0

@@ -10,12 +10,14 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from pipeline.fitting.aside import aside
+from pipeline.data.splits import Located, Splits
 from pipeline.fitting.blending import blend
+from pipeline.fitting.processes import aside
+from pipeline.inference import calibration
+from pipeline.inference.answering import ABSENT, predict
+from pipeline.inference.evaluation import voices_on
+from pipeline.inference.predictor import TrainedRun
 from pipeline.questions.dataset import DataSet
-from pipeline.runs import calibration
-from pipeline.runs.answering import ABSENT, predict
-from pipeline.runs.evaluation import voices_on
 from pipeline.runs.folder import (
     CANDIDATES,
     Run,
@@ -25,8 +27,6 @@ from pipeline.runs.folder import (
     write_manifest,
 )
 from pipeline.runs.manifest import Average
-from pipeline.runs.predictor import TrainedRun
-from pipeline.runs.splits import Located, Splits
 from pipeline.runs.stores import keep_pictures
 from pipeline.settings import Asked
 from pipeline.store.reader import FeatureStore

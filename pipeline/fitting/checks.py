@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from pipeline.data.pictures import Folders
+from pipeline.data.splits import Splits
 from pipeline.encoders.defaults import BLIP, SIGLIP
 from pipeline.errors import MissingPicturesError, PipelineError, differences
 from pipeline.fitting.candidates import KINDS, SEEDS, seed_of
@@ -10,11 +12,9 @@ from pipeline.report.api import SUBJECT as REPORT
 from pipeline.report.page import is_earlier_report
 from pipeline.runs.folder import CANDIDATES, MANIFEST, Run, is_run, read_manifest
 from pipeline.runs.manifest import Average, Division
-from pipeline.runs.outputs import check_output
-from pipeline.runs.pictures import Folders
-from pipeline.runs.splits import Splits
 from pipeline.settings import Asked, AttentionSettings
 from pipeline.system.console import silenced
+from pipeline.system.outputs import check_output
 from pipeline.training import start
 from pipeline.training.baseline import QUESTION_ONLY, blind
 from pipeline.training.defaults import Facts, resolve

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from pipeline.data.pictures import Folders
 from pipeline.encoders.defaults import BLIP, DEFAULT_SOURCES
 from pipeline.encoders.spec import Extraction, mismatch, range_text
 from pipeline.errors import OtherStoreError, PipelineError, differences
@@ -24,7 +25,6 @@ from pipeline.pictures.listing import Failure
 from pipeline.pictures.spec import PIXEL_RULES, Range
 from pipeline.runs.folder import Run
 from pipeline.runs.manifest import checksum
-from pipeline.runs.pictures import Folders
 from pipeline.runs.stores import FittedStore
 from pipeline.store.catalogue import read_index
 from pipeline.store.folder import open_folder

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import PipelineError
-from pipeline.runs.evaluation import Evaluation
-from pipeline.runs.scores import scored
+from pipeline.inference.api import scored
+from pipeline.inference.evaluation import Evaluation
 from pipeline.scoring.accuracy import question_scores, summarize
 from pipeline.scoring.answer_text import answer_class
 from pipeline.scoring.intervals import paired_difference

@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError
+from pipeline.inference.api import PathLike, addresses
+from pipeline.inference.evaluation import Evaluation, evaluate_on, evaluate_run, stores_for
+from pipeline.inference.predictor import TrainedRun
 from pipeline.questions.memory import saved_rows
 from pipeline.report import analysis, baselines, confidence
 from pipeline.report.gallery import gallery
 from pipeline.report.page import is_earlier_report, render
-from pipeline.runs.evaluation import Evaluation, evaluate_on, evaluate_run, stores_for
 from pipeline.runs.folder import Run
-from pipeline.runs.outputs import check_output, writing
-from pipeline.runs.predictor import TrainedRun
-from pipeline.runs.scores import PathLike, addresses
 from pipeline.system.console import say, silenced
 from pipeline.system.devices import borrowed, claim_device
+from pipeline.system.outputs import check_output, writing
 from pipeline.system.places import DEFAULT_RUN
 from pipeline.training.baseline import question_only
 

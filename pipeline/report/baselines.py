@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.inference.answering import answer_texts, predict
+from pipeline.inference.evaluation import Evaluation, voices_on
 from pipeline.priors import prior_class
 from pipeline.questions.table import distinct, flat_answers
 from pipeline.report.analysis import beside
-from pipeline.runs.answering import answer_texts, predict
-from pipeline.runs.evaluation import Evaluation, voices_on
 from pipeline.scoring.accuracy import official_rule, question_scores, summarize
 from pipeline.scoring.answer_text import answer_class, normalize
 

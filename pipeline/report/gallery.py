@@ -9,12 +9,12 @@ import numpy as np
 from PIL import Image
 
 from pipeline.encoders.spec import Extraction
+from pipeline.inference.evaluation import Evaluation
 from pipeline.pictures.images import BadImageError, picture_of
 from pipeline.pictures.sources import Reader, source_of
 from pipeline.questions.memory import held_picture
 from pipeline.report.analysis import counted
-from pipeline.runs.evaluation import Evaluation
-from pipeline.runs.heat import Heat, data_address
+from pipeline.report.heat import Heat, data_address
 from pipeline.system.console import say
 from pipeline.system.hashes import content_key
 

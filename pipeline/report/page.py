@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from pipeline.inference.evaluation import Evaluation
 from pipeline.report.analysis import confusions
 from pipeline.report.charts import chart
 from pipeline.report.confidence import reliability
-from pipeline.runs.evaluation import Evaluation
-from pipeline.runs.heat import GRADIENT
+from pipeline.report.heat import GRADIENT
 from pipeline.scoring.accuracy import left_out_notes, rule_in_words
 from pipeline.scoring.results import spreadsheet_text
 from pipeline.settings import flat

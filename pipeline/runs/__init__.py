@@ -1,1 +1,1 @@
-"""A run: its folder, and answering with its model."""
+"""Trained models on disk: run folders and packs."""

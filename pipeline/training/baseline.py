@@ -2,9 +2,9 @@
 
 import torch
 
+from pipeline.data.splits import Splits
 from pipeline.questions.discovery import find_data
 from pipeline.runs.folder import Run, is_run
-from pipeline.runs.splits import Splits
 from pipeline.settings import FIELDS, MODELS, Asked, flat
 from pipeline.store.reader import FeatureStore
 from pipeline.system.console import say, silenced

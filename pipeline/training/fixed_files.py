@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
+from pipeline.data import provenance
+from pipeline.data.examples import Questions, cache_folders
+from pipeline.data.frozen import Sentences
+from pipeline.data.splits import Splits
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
 from pipeline.priors import prior_class
-from pipeline.runs import provenance
-from pipeline.runs.examples import Questions, cache_folders
 from pipeline.runs.folder import (
     BACKBONE,
     PIECES,
@@ -26,8 +28,6 @@ from pipeline.runs.folder import (
     WORD_VECTORS,
     Run,
 )
-from pipeline.runs.frozen import Sentences
-from pipeline.runs.splits import Splits
 from pipeline.settings import ModelSettings, Recipe
 from pipeline.system.console import say
 from pipeline.system.files import link_or_copy, write_json

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.data.splits import FOLD
 from pipeline.errors import PipelineError
-from pipeline.runs.evaluation import Evaluation, evaluate_on
+from pipeline.inference.evaluation import Evaluation, evaluate_on
+from pipeline.inference.predictor import TrainedRun
 from pipeline.runs.folder import Run, is_run
-from pipeline.runs.predictor import TrainedRun
-from pipeline.runs.splits import FOLD
 from pipeline.scoring.accuracy import rule_in_words, summarize
 from pipeline.scoring.intervals import paired_difference
 from pipeline.settings import Asked

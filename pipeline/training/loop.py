@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pipeline.data.batching import shuffled_plan
+from pipeline.data.examples import Examples, cache_folders
+from pipeline.data.frozen import Frozen
+from pipeline.data.splits import Located, Splits
 from pipeline.errors import PipelineError
 from pipeline.models.classifier import scaled_answers
 from pipeline.models.interface import Batch, Model, Start, apply
-from pipeline.runs.examples import Examples, cache_folders
 from pipeline.runs.folder import WORD_VECTORS, Position, Run
-from pipeline.runs.frozen import Frozen
-from pipeline.runs.plans import shuffled_plan
-from pipeline.runs.splits import Located, Splits
 from pipeline.runs.weights import fresh_model
 from pipeline.settings import MODELS
 from pipeline.system.console import Progress, say

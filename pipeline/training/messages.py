@@ -4,15 +4,15 @@ from typing import Any
 
 import torch
 
+from pipeline.data import provenance
+from pipeline.data.examples import Examples
+from pipeline.data.splits import Splits
 from pipeline.encoders.spec import Identity, describe
 from pipeline.errors import differences, examples
 from pipeline.models.interface import Model
 from pipeline.presets import preset
 from pipeline.questions.holdout import shared_groups
 from pipeline.questions.table import CAUSES
-from pipeline.runs import provenance
-from pipeline.runs.examples import Examples
-from pipeline.runs.splits import Splits
 from pipeline.settings import Recipe
 from pipeline.system.console import say
 from pipeline.training.targets import Targets

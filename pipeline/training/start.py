@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 
+from pipeline.data.splits import Splits
 from pipeline.errors import PipelineError, differences, examples
 from pipeline.runs.folder import BEST, CANDIDATES, LAST, METRICS, Run, is_run, write_manifest
 from pipeline.runs.manifest import Division, Link, Manifest, Tuning
-from pipeline.runs.splits import Splits
 from pipeline.runs.weights import check_store
 from pipeline.settings import DEFAULTS, DERIVED, FREE, Asked, ModelSettings, Recipe, flat
 from pipeline.system.tensors import Tensors, tensors_hash

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
+from pipeline.data.splits import Splits
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
 from pipeline.questions.dataset import DataSet
 from pipeline.questions.discovery import find_data
 from pipeline.runs.folder import Run
 from pipeline.runs.manifest import Division
-from pipeline.runs.splits import Splits
 from pipeline.runs.trust import remember
 from pipeline.runs.weights import feature_shape
 from pipeline.settings import Asked, AttentionSettings, ModelSettings, Recipe

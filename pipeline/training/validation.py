@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
+from pipeline.data.examples import Examples
+from pipeline.inference import calibration
+from pipeline.inference.answering import Voice, answer_texts, predict
+from pipeline.inference.evaluation import rule_for
 from pipeline.models.interface import Model
 from pipeline.questions.table import Split
-from pipeline.runs import calibration
-from pipeline.runs.answering import Voice, answer_texts, predict
-from pipeline.runs.evaluation import rule_for
-from pipeline.runs.examples import Examples
 from pipeline.scoring.accuracy import summarize
 from pipeline.training.distributed import Ranks
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 import pipeline
 from eval.prediction.writers import WRITERS
-from pipeline.runs.evaluation import evaluate_run
+from pipeline.inference.evaluation import evaluate_run
 from pipeline.runs.folder import Run
 from tests.support.kinds import KINDS, train_kind
 from tests.support.project import COLORS, ok, write_project

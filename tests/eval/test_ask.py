@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 
 import pipeline
-from pipeline.runs import fonts
-from pipeline.runs.heat import Heat
+from pipeline.report import fonts
+from pipeline.report.heat import Heat
 from tests.support.project import invoke, ok, refused
 
 MARKUP = "<img src=x onerror=document.title=1></script><b>$\\frac$"

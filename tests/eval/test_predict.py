@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from eval.prediction import journal, writers
 from pipeline.encoders.encoder import Encoder
-from pipeline.runs import predictor
-from pipeline.runs.predictor import TrainedRun
+from pipeline.inference import predictor
+from pipeline.inference.predictor import TrainedRun
 from tests.support.kinds import train_kind
 from tests.support.project import COLORS, SMALL, invoke, ok, picture, refused
 from tests.support.tables import read_rows

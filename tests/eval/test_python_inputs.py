@@ -16,9 +16,9 @@ from PIL import Image
 import pipeline
 from pipeline.encoders import stream
 from pipeline.encoders.encoder import Encoder
+from pipeline.inference.encoding import encode_pictures
 from pipeline.pictures.decoding import Job
 from pipeline.pictures.sources import Source
-from pipeline.runs.encoding import encode_pictures
 
 COLOR, HALF = "What color is it?", "\ud83d"
 TWO = ["images/0.png", "images/1.png"]

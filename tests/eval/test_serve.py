@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from eval.serve import guard, model_worker
-from pipeline.runs.predictor import TrainedRun
+from pipeline.inference.predictor import TrainedRun
 from tests.support.project import COLORS, COMMAND, ok, picture, refused
 from tests.support.server import reply_to, request, send, serving
 

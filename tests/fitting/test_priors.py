@@ -8,10 +8,10 @@ from torch.nn.functional import adaptive_avg_pool2d, normalize
 from torch.testing import assert_close
 
 import pipeline
+from pipeline.inference.evaluation import evaluate_run
 from pipeline.models.catalogue import build_model
 from pipeline.models.interface import Shape
 from pipeline.priors.blip import Blip
-from pipeline.runs.evaluation import evaluate_run
 from pipeline.runs.folder import Run
 from pipeline.settings import ModelSettings
 from pipeline.training import fixed_files

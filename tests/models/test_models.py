@@ -4,11 +4,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.data.batching import ordered_plan, shuffled_plan
 from pipeline.models.catalogue import build_model
 from pipeline.models.grouping import Grouping, Words
 from pipeline.models.interface import Batch, Shape, apply
 from pipeline.models.kernels import gated_scores
-from pipeline.runs.plans import ordered_plan, shuffled_plan
 from pipeline.settings import ModelSettings
 from pipeline.store.coding import Coded
 from tests.support import reference

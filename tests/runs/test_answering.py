@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import pipeline
-from pipeline.runs.calibration import steady_loss, temperature_for
+from pipeline.inference.calibration import steady_loss, temperature_for
 from pipeline.runs.folder import Position
 from pipeline.system.cache import Cache
 from tests.support.project import SMALL, ok

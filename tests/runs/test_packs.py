@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.runs import outputs, pack
-from pipeline.system import tensors
+from pipeline.runs import pack
+from pipeline.system import outputs, tensors
 from tests.support.kinds import train_kind
 from tests.support.project import invoke, ok, refused, write_project
 

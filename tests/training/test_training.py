@@ -17,7 +17,6 @@ from pipeline.system.files import locked
 from pipeline.text.vocabulary import Vocabulary
 from pipeline.text.word_vectors import initial_vectors
 from pipeline.training.defaults import Facts, resolve
-from pipeline.training.loop import Trainer
 from pipeline.training.targets import Targets
 from tests.support.project import TINY, invoke, ok, picture, refused, spawn
 
@@ -124,7 +123,7 @@ def test_running_out_of_gpu_memory_is_one_message(project, monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
-    monkeypatch.setattr(Trainer, "backward", fail)
+    monkeypatch.setattr("pipeline.training.loop._backward", fail)
     assert "batch_size" in refused("train").partition("Out of GPU memory")[2]
 
 

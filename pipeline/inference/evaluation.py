@@ -9,21 +9,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pipeline.data import provenance
+from pipeline.data.examples import cache_folders
+from pipeline.data.images import Images
+from pipeline.data.pictures import Pictures
+from pipeline.data.selection import chosen_split
+from pipeline.data.splits import Located
 from pipeline.encoders.spec import Extraction, mismatch
 from pipeline.errors import MissingPicturesError, PipelineError, examples
+from pipeline.inference.answering import Voice, answer_texts, predict
+from pipeline.inference.predictor import TrainedRun
 from pipeline.priors import prior_class
 from pipeline.questions.dataset import DataSet
 from pipeline.questions.table import Split, distinct
-from pipeline.runs import provenance
-from pipeline.runs.answering import Voice, answer_texts, predict
-from pipeline.runs.examples import cache_folders
 from pipeline.runs.folder import TRAINED_ON, Run
 from pipeline.runs.manifest import Manifest
-from pipeline.runs.own_data import chosen_split
-from pipeline.runs.pictures import Pictures
-from pipeline.runs.predictor import TrainedRun
-from pipeline.runs.sources import Images
-from pipeline.runs.splits import Located
 from pipeline.runs.weights import check_store
 from pipeline.scoring.accuracy import is_official, question_scores, summarize
 from pipeline.store.reader import FeatureStore

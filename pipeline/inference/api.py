@@ -19,7 +19,6 @@ from pipeline.questions.discovery import find_data
 from pipeline.questions.memory import ROWS, are_same_rows, saved_rows
 from pipeline.questions.table import Split, distinct
 from pipeline.runs.folder import Run
-from pipeline.runs.outputs import check_output, writing
 from pipeline.scoring.accuracy import question_scores, summarize
 from pipeline.scoring.intervals import accuracy_interval, units_of
 from pipeline.scoring.results import (
@@ -32,10 +31,11 @@ from pipeline.scoring.results import (
 from pipeline.system.console import say
 from pipeline.system.files import relative_path
 from pipeline.system.hashes import json_hash
+from pipeline.system.outputs import check_output, writing
 from pipeline.system.places import DEFAULT_RUN
 
 if TYPE_CHECKING:
-    from pipeline.runs.evaluation import Answered
+    from pipeline.inference.evaluation import Answered
 
 PathLike = str | os.PathLike[str]
 
@@ -99,8 +99,8 @@ def evaluate(
 def _answer(
     path: Path, images: list[str], features: list[str], split: str | None, data: Any, *options: Any
 ) -> "Answered":
-    from pipeline.runs.evaluation import evaluate_run
-    from pipeline.runs.unstored import evaluate_pictures
+    from pipeline.inference.evaluation import evaluate_run
+    from pipeline.inference.unstored import evaluate_pictures
 
     if images and features:
         raise PipelineError("Give --images or --features, not both.")
@@ -191,7 +191,7 @@ def _of_file(
         return match_results(results, found.choose(split))
     except PipelineError:
         if opened and (skip or _makes_splits(opened, found)):
-            from pipeline.runs.own_data import chosen_split
+            from pipeline.data.selection import chosen_split
 
             with suppress(PipelineError):
                 store = opened.open_store()

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pipeline.runs.answering import ABSENT, chances
-from pipeline.runs.examples import Examples
+from pipeline.data.examples import Examples
+from pipeline.inference.answering import ABSENT, chances
 from pipeline.scoring.accuracy import by_votes, soft_score
 from pipeline.scoring.answer_text import answer_class
 

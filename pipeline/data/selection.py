@@ -7,16 +7,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from pipeline.data import provenance
+from pipeline.data.pictures import Pictures
+from pipeline.data.splits import FOLD, Located, Splits
 from pipeline.errors import PipelineError
 from pipeline.questions.choices import EARLIER
 from pipeline.questions.dataset import DataSet
 from pipeline.questions.discovery import find_data
 from pipeline.questions.memory import are_same_rows
-from pipeline.runs import provenance
 from pipeline.runs.folder import TRAINED_ON, Run, Saved
 from pipeline.runs.manifest import Link
-from pipeline.runs.pictures import Pictures
-from pipeline.runs.splits import FOLD, Located, Splits
 from pipeline.system.console import say, silenced
 
 

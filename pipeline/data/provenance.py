@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 
+from pipeline.data.images import Images
 from pipeline.questions.table import distinct
-from pipeline.runs.sources import Images
 from pipeline.system.tensors import Tensors
 
 NAMED = 3

@@ -11,15 +11,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from pipeline.data.images import Images
+from pipeline.data.pictures import Pictures
+from pipeline.data.provenance import column_hashes, fingerprints
 from pipeline.errors import MissingPicturesError, PipelineError, examples
 from pipeline.questions import holdout
 from pipeline.questions.dataset import UNSPLIT, DataSet
 from pipeline.questions.splits import split_name
 from pipeline.questions.table import Split, distinct, flat_answers
 from pipeline.runs.manifest import Division
-from pipeline.runs.pictures import Pictures
-from pipeline.runs.provenance import column_hashes, fingerprints
-from pipeline.runs.sources import Images
 from pipeline.system.console import say
 
 FOLD, HELD_OUT = "fold", "inner"

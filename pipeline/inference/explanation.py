@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
+from pipeline.inference.answering import ABSENT, Scored, Voice, chances, not_finite
+from pipeline.inference.arguments import Picture, job_for
 from pipeline.pictures.images import BadImageError, picture_of
 from pipeline.pictures.sources import Reader, Source
 from pipeline.questions.tokens import tokenize
-from pipeline.runs.answering import ABSENT, Scored, Voice, chances, not_finite
-from pipeline.runs.arguments import Picture, job_for
 
 
 class Answer(dict):
@@ -77,7 +77,7 @@ class Explanation(NamedTuple):
 
     def plot(self, image: Picture, path: str | os.PathLike[str]) -> None:
         """Draw the maps over `image`, the picture that was asked about, into a file."""
-        from pipeline.runs.plot import draw
+        from pipeline.report.plot import draw
 
         name, given, *_ = job_for(image)
         try:

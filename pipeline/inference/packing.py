@@ -7,10 +7,10 @@ import torch
 from PIL import Image
 
 from pipeline.errors import PipelineError
+from pipeline.inference.predictor import TrainedRun
 from pipeline.runs.folder import Run
-from pipeline.runs.outputs import check_output, writing
 from pipeline.runs.pack import read_pack, write_pack
-from pipeline.runs.predictor import TrainedRun
+from pipeline.system.outputs import check_output, writing
 from pipeline.text.vocabulary import Vocabulary
 
 SUBJECT = "a pack"

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline.data.pictures import Folders
+from pipeline.data.selection import chosen_split, find_questions
+from pipeline.data.splits import Located
 from pipeline.errors import MissingPicturesError, PipelineError, examples
+from pipeline.inference.evaluation import Answered, cautions
+from pipeline.inference.predictor import TrainedRun, load_run
 from pipeline.pictures.decoding import Job
-from pipeline.runs.evaluation import Answered, cautions
 from pipeline.runs.folder import Run
-from pipeline.runs.own_data import chosen_split, find_questions
 from pipeline.runs.pack import LOST_WORDS, Packed
-from pipeline.runs.pictures import Folders
-from pipeline.runs.predictor import TrainedRun, load_run
-from pipeline.runs.splits import Located
 from pipeline.store.origins import Entry
 from pipeline.system.console import Progress, say, silenced
 

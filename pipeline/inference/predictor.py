@@ -12,21 +12,21 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
+from pipeline.data.examples import Examples
+from pipeline.data.frozen import Frozen
+from pipeline.data.images import Encoded, Images, Source
 from pipeline.encoders.encoder import Encoder
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
+from pipeline.inference import arguments
+from pipeline.inference.answering import Voice, batch_limits, plan_for, score_batches
+from pipeline.inference.arguments import Choices, Picture, Question
+from pipeline.inference.encoding import Features, encode_pictures
+from pipeline.inference.explanation import Answer, Explanation, explanations
 from pipeline.pictures.decoding import Job
 from pipeline.questions.table import TEXTS
-from pipeline.runs import arguments
-from pipeline.runs.answering import Voice, batch_limits, plan_for, score_batches
-from pipeline.runs.arguments import Choices, Picture, Question
-from pipeline.runs.encoding import Features, encode_pictures
-from pipeline.runs.examples import Examples
-from pipeline.runs.explanation import Answer, Explanation, explanations
 from pipeline.runs.folder import Run, Saved
-from pipeline.runs.frozen import Frozen
 from pipeline.runs.pack import read_pack
-from pipeline.runs.sources import Encoded, Images, Source
 from pipeline.runs.trust import require_trust
 from pipeline.runs.weights import backbone_weights, best_model
 from pipeline.system.console import silenced

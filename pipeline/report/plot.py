@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from pipeline.errors import PipelineError
-from pipeline.runs.fonts import Fonts
-from pipeline.runs.heat import STOPS, Heat
-from pipeline.runs.outputs import check_output, writing
+from pipeline.report.fonts import Fonts
+from pipeline.report.heat import STOPS, Heat
 from pipeline.system.console import escaped
+from pipeline.system.outputs import check_output, writing
 
 if TYPE_CHECKING:
-    from pipeline.runs.explanation import Explanation
+    from pipeline.inference.explanation import Explanation
 
 FORMATS = ("png", "jpg", "jpeg", "webp", "pdf", "svg")
 SUBJECT, LONGEST_SIDE = "a plot", 900

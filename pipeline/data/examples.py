@@ -11,12 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pipeline.data.frozen import Frozen
+from pipeline.data.images import Images, Source
 from pipeline.models.grouping import Grouping, Words, unroll
 from pipeline.models.interface import Batch
 from pipeline.priors.interface import Lookup
 from pipeline.questions.table import distinct
-from pipeline.runs.frozen import Frozen
-from pipeline.runs.sources import Images, Source
 from pipeline.scoring.answer_text import answer_class
 from pipeline.store.coding import Coded
 from pipeline.store.layout import DERIVED

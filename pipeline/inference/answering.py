@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from pipeline.data.batching import ordered_plan
+from pipeline.data.examples import Examples, Offered
 from pipeline.errors import PipelineError
 from pipeline.models.interface import Batch, Model, Output, apply
-from pipeline.runs.examples import Examples, Offered
-from pipeline.runs.plans import ordered_plan
 from pipeline.system.console import Progress
 from pipeline.system.prefetch import prefetched
 

@@ -1,0 +1,1 @@
+"""From a data set and its pictures to splits and batches."""

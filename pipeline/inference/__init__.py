@@ -1,0 +1,1 @@
+"""Answering and scoring with a trained model."""
