@@ -27,7 +27,6 @@ QUESTIONS = {
     "Name the tint, left of the zebra": [],  # with words that were never trained
     "Name the tint": ["red", "teal", "blue"],  # and such a choice
 }
-pytestmark = pytest.mark.usefixtures("float32")
 CANNOT_MATTER = {
     "question-only": ["locations.shift", "locations.scale"],  # it is given no locations
     "attention-beta": ["backbone.blocks.2:2.attention.W_p.bias"],  # a softmax removes it
