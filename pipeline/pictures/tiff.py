@@ -42,12 +42,15 @@ def tiff_header(content: bytes, rules: int) -> Header | None:
     deep = wide and (plain or page.photometric == PHOTOMETRIC.YCBCR)
     usual = 3 if page.photometric == PHOTOMETRIC.RGB else 1
     further = plain and page.samplesperpixel != usual and page.bitspersample >= 8
-    moved = stack is not None or page.offset != first.offset
+    differs = stack is not None or page.offset != first.offset
     ours = deep or further or (wide and page.photometric == PHOTOMETRIC.PALETTE)
-    if not (moved or (rules > 1 and ours)) and page.compression in PILLOW_COMPRESSIONS:
+    # Pillow ignores the predictor under PackBits, and gives the differences between pixels.
+    if rules > 2 and page.predictor != 1 and page.compression == COMPRESSION.PACKBITS:
+        differs |= not ours
+    if not (differs or (rules > 1 and ours)) and page.compression in PILLOW_COMPRESSIONS:
         return None
     surplus = stack.sizes["channel"] > 3 if stack else page.samplesperpixel > 4
-    traits = Traits(deep, managed=further and not deep, surplus=surplus, needs_rules_3=moved)
+    traits = Traits(deep, managed=further and not deep, surplus=surplus, needs_rules_3=differs)
     return Header(traits, partial(_read, page, stack))
 
 

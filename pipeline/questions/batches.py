@@ -3,9 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pipeline.questions.fields import Columns, Fields, find_fields
+from pipeline.questions.fields import (
+    EARLIER_CHOICE,
+    Columns,
+    Fields,
+    find_fields,
+    plain,
+    require_fields,
+)
 
 T = TypeVar("T")
 Numbered = tuple[int, Any]  # a record and its row in the file. A ValueError stands for a bad one
@@ -30,6 +38,16 @@ class Reading:
         if (key := tuple(names)) not in self._found:
             self._found[key] = find_fields(key, self.columns)
         return self._found[key]
+
+    def required(self, path: Path, names: Iterable[str]) -> Fields:
+        fields = require_fields(path, list(names), self.columns, self.roles)
+        if self.earlier and "choices" not in self.columns:
+            known = tuple(
+                n for n in fields.pop("choices", ()) if EARLIER_CHOICE.fullmatch(plain(n))
+            )
+            if known and list(map(plain, known)) != ["a", "b"]:
+                fields["choices"] = known
+        return fields
 
     def marks(self, names: Iterable[str]) -> bool:
         return self.roles[-1] in self.fields(names)

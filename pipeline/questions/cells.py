@@ -5,6 +5,7 @@ import csv
 import math
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from pipeline.questions.choices import Choices
@@ -13,6 +14,8 @@ from pipeline.questions.sources import decode_json
 
 QUOTED = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
 QUOTED_LIST = re.compile(rf"\[\s*+(?:{QUOTED}\s*+,?\s*+)*+\]")
+COMMA = re.compile(r"(?<![0-9]),|,(?![0-9])")  # but for that of 1,000
+LETTER = re.compile(r"(?<![^\s,;|])\(?([A-Za-z])[.:)]")
 ANSWER_KEYS = ("answer", "answers", "text", "choices", "content")  # VQA's, Label Studio's, chats'
 IMAGE_KEYS = ("bytes", "data", "path", "url")
 # An address that holds a picture, or how JPEG, PNG, GIF, WebP, BMP and TIFF begin in base64.
@@ -121,10 +124,19 @@ def answers_of(cell: Any, plural: bool = False) -> list[str]:
     answers: list[str] = []
     for item in cell if isinstance(cell, list) else [cell]:
         if isinstance(item, dict):
-            item = next((item[key] for key in ANSWER_KEYS if key in item), item)
-        for one in item if isinstance(item, list) else [item]:  # a message's parts, or spellings
+            key = next((key for key in ANSWER_KEYS if key in item), None)
+            item = said_in(item[key]) if key == "content" else item.get(key, item)
+        for one in item if isinstance(item, list) else [item]:
             answers.append(text_of(one.get("text", one) if isinstance(one, dict) else one))
     return [answer for answer in answers if answer]
+
+
+def said_in(message: Any) -> Any:
+    """The text of a chat's message, which may come in typed parts."""
+    parts = message if isinstance(message, list) else [message]
+    if not all(isinstance(part, dict) for part in parts):
+        return message
+    return " ".join(part["text"] for part in parts if isinstance(part.get("text"), str))
 
 
 def parse_choices(cell: Any) -> list[str]:
@@ -161,10 +173,25 @@ def _separated(text: str) -> list[str]:
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     if len(lines) > 1 and not any(line.endswith(",") for line in lines):
         return lines
+    text = " ".join(lines)
+    if text == "nan":  # as pandas prints a gap
+        return []
+    if len(lettered := _lettered(text)) > 1:
+        return lettered
+    separator = "," if COMMA.search(text) else next((s for s in ";|" if s in text), ",")
     try:
-        return next(csv.reader([" ".join(lines)], skipinitialspace=True), [])
+        return next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
     except csv.Error as error:
         raise ValueError(f"cannot read the choices: {error}") from None
+
+
+def _lettered(text: str) -> list[str]:
+    """`(A) red (B) dark, dull green`, cut before each letter of the alphabet in turn."""
+    starts: list[int] = []
+    for found in LETTER.finditer(text) if LETTER.match(text) else ():
+        if ord(found[1].lower()) - ord("a") == len(starts):
+            starts.append(found.start())
+    return [text[start:end].strip(" ,;|") for start, end in pairwise([*starts, len(text)])]
 
 
 def _printed(text: str, plural: bool) -> Any:

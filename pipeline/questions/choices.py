@@ -15,21 +15,34 @@ from pipeline.questions.answers import answer_class
 TEXT, LETTERS, FROM_0, FROM_1 = READINGS = ("text", "letters", "from-0", "from-1")
 # What a run of formats 1 to 3 remembers. Its tables are read as they were when it was trained.
 EARLIER = "earlier"
-KEY = re.compile(
-    r"(?:(?:the )?(?:correct )?(?:answer|option|choice)(?: is)?[ _:]*)?"
-    r"[(\[*]*([a-z]|[0-9]{1,3}(?:\.0+)?)[)\]*]*[.:]?"
+# What people and chat models put around an answer.
+WRAPPED = re.compile(
+    r"(?s)(?:<answer> ?|\*)*+"
+    r"(?:(?:the )?(?:correct |best |final )?(?:answer|option|choice)(?: is)?[ _:*]*)?"
+    r"""(?:option |\\boxed\{|\*)*+(['"]?)(.*?)\.?\1(?: ?</answer>|[*}.。]){0,6}"""
 )
-# 1.5 and 1:30 have no label.
-LABELLED = re.compile(r"(?s)[(（]?([A-Za-z]|[0-9]{1,2}(?![.:][0-9]))\s*[.:)：）、．]\s*(\S.*)")
+KEY = re.compile(r"[(\[*]*([a-z]|[0-9]{1,3}(?:\.0+)?)[)\]*]*:?")
+# 1.5, 1:30 and 1 - 2 have no label.
+LABELLED = re.compile(
+    r"(?s)(?i:option |choice )?[(（\[]?([A-Za-zＡ-Ｚａ-ｚ]|\d{1,2}(?![.:]\d|\s*[-–]\s*\d))"
+    r"(?:\s*[.:)\]：）、．]|\s[-–]\s)\s*(\S.*)"
+)
 SHOWN_ROWS = 5
 
 
 @lru_cache(1 << 14)
 def key_of(answer: str) -> str | int | None:
     """`B`, `(b)` and `Option B.` give "b"; `2`, `2.0` and `(2)` give 2."""
-    if not (found := KEY.fullmatch(answer_class(unicodedata.normalize("NFKC", answer)))):
+    if not (found := KEY.fullmatch(_unwrapped(unicodedata.normalize("NFKC", answer)))):
         return None
     return found[1] if found[1].isalpha() else int(float(found[1]))
+
+
+@lru_cache(1 << 14)
+def _unwrapped(answer: str) -> str:
+    """`The answer is "Red".` gives "red"."""
+    found = WRAPPED.fullmatch(answer_class(answer))
+    return answer_class(found[2]) if found else ""
 
 
 class Choices(NamedTuple):
@@ -54,7 +67,7 @@ class Choices(NamedTuple):
     def meant(self, answer: str, reading: str) -> str | None:
         """The choice that the answer is under this reading, if it is one."""
         if reading == TEXT:
-            return answer if self._has(answer) else self._by_label_and_text(answer)
+            return answer if self._has(answer) else self._spelt_out(answer)
         if self.labels:
             keys, key = list(map(_label, self.labels)), _label(answer)
             if key in keys:
@@ -67,11 +80,16 @@ class Choices(NamedTuple):
     def _has(self, answer: str) -> bool:
         return bool(answer) and answer_class(answer) in map(answer_class, self.texts)
 
-    def _by_label_and_text(self, answer: str) -> str | None:
-        if both := LABELLED.fullmatch(answer):
+    def _spelt_out(self, answer: str) -> str | None:
+        """`Red.`; or `B. red`, if the label and the text agree."""
+        if key_of(answer) is not None or not (said := _unwrapped(answer)):
+            return None
+        if len(alike := {text for text in self.texts if _unwrapped(text) == said}) == 1:
+            return alike.pop()
+        if both := LABELLED.fullmatch(said):
             for reading in READINGS[1:]:
                 choice = self.meant(both[1], reading)
-                if choice and answer_class(choice) == answer_class(both[2]):
+                if choice and _unwrapped(choice) == _unwrapped(both[2]):
                     return choice
         return None
 

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
+from string import ascii_lowercase
 
 from pipeline.errors import PipelineError, examples, unknown
 
@@ -22,7 +24,8 @@ USUAL = {
         "multiplechoiceanswer groundtruth label labels correctchoiceidx answeridx answerindex "
         "response completion",
         "id": "questionid qid id qaid questionindex",
-        "choices": "choices options answerchoices",
+        "choices": "choices options answerchoices answeroptions multiplechoices "
+        "multichoiceoptions candidates candidateanswers",
         "split": "split",
         "group": "",  # only on request: a column of that name is as often a diagnosis
         "answer_type": "answertype",
@@ -33,7 +36,9 @@ USUAL = {
 DOUBTFUL = ("prompt", "instruction", "sent", "text", "sentence", "statement")
 INDEXES = ("correctchoiceidx", "answeridx", "answerindex")  # answers that are keys by their name
 NUMBERED_ANSWER = re.compile(r"answer([0-9]{1,3})")
-NUMBERED_CHOICE = re.compile(r"(?:choice|option)([0-9]{1,3}|[a-z])")
+NUMBERED_CHOICE = re.compile(r"(?:choice|option)(?:[0-9]{1,3}|[a-z])|(?:answer|opt?)[a-h]")
+# The only names of choices to a run of formats 1 to 3.
+EARLIER_CHOICE = re.compile(r"answerchoices|(?:choice|option)(?:[0-9]{1,3}|[a-z])|[a-h]")
 NUMBERED_IMAGE = re.compile(r"(?:image|img)[0-9]{1,2}")
 OTHER_LAYOUTS = (
     "Tables are read, with a row for each question: CSV, JSON, Parquet or a workbook. For any "
@@ -78,8 +83,8 @@ def find_fields(names: Iterable[str], columns: Columns) -> Fields:
     if "image" not in columns:  # so that a question's second picture is not overlooked
         found["image"] += _numbered(NUMBERED_IMAGE, free)
     if "choices" not in columns and not found["choices"]:
-        letters = tuple(free[letter] for letter in "abcdefgh" if letter in free)
-        found["choices"] = _numbered(NUMBERED_CHOICE, free) or letters * ({*"abc"} <= free.keys())
+        letters = tuple(map(free.__getitem__, takewhile(free.__contains__, ascii_lowercase)))
+        found["choices"] = _numbered(NUMBERED_CHOICE, free) or letters * (len(letters) > 1)
     if "answer" not in columns and (numbered := _numbered(NUMBERED_ANSWER, free)):
         found["numbered" if found["answer"] else "answer"] = numbered
     return {role: found[role] for role in (*USUAL, "numbered") if found.get(role)}
@@ -115,6 +120,8 @@ def require_fields(
 def check_question(path: Path, names: Sequence[str], columns: Columns) -> None:
     """Beside `sentence`, a field named `query` may as well be the term that found the picture."""
     rivals = [name for name in names if plain(name) in USUAL["question"]]
+    if "instruction" in map(plain, rivals):  # which may only say how to answer the input
+        rivals += [n for n in names if plain(n) == "input" and n not in columns.values()]
     is_plain = "question" in columns or any(plain(name).startswith("question") for name in rivals)
     if len(rivals) > 1 and not is_plain:
         raise PipelineError(

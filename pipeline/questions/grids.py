@@ -6,10 +6,11 @@ from itertools import chain, islice, takewhile, zip_longest
 from typing import Any
 
 from pipeline.questions.batches import Batch, Numbered, Reading, chunks
+from pipeline.questions.cells import shown
 from pipeline.questions.fields import AGAIN
 
 MAX_TITLE_ROWS = 50
-PICTURE = re.compile(r"\.(jpe?g|png|webp|bmp|tiff?|gif|ppm|avif)$", re.IGNORECASE)
+PICTURE = re.compile(r"\.(jpe?g|png|webp|bmp|tiff?|gif|ppm|avif|heic|dcm)$", re.IGNORECASE)
 QUESTION_MARKS = ("?", "？", "؟")
 
 
@@ -106,12 +107,20 @@ def _headless(rows: Sequence[Sequence[Any]], reading: Reading) -> list[str] | No
         return None
     others.remove(image)
     names[image], names[question] = "image", "question"
+    ids = [_are_ids(cells) for cells in zip_longest(*rows, fillvalue="")]
     later = [at for at in others if at > question]
-    if len(later) > 1:
-        return None
+    if len(later) > 1 or (others and not later and not ids[others[-1]]):
+        return None  # any of them could be the answer
+    if others and image not in pictures and ids[others[-1]] and not ids[image]:
+        return None  # the two may stand the other way round
     if later:
         names[later[0]] = "answer"
     return names
+
+
+def _are_ids(cells: Sequence[Any]) -> bool:
+    texts = [shown(cell) for cell in cells if cell not in ("", None)]
+    return bool(texts) and all(" " not in t and any(map(str.isdecimal, t)) for t in texts)
 
 
 def _are_questions(cells: Sequence[str]) -> bool:

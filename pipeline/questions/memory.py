@@ -169,6 +169,10 @@ def records_of(table: Any) -> Iterable[Any]:
         return chain.from_iterable(arrow_records(b, schema or b.schema) for b in batches)
     if "polars" in library:
         table = table.lazy().collect()
+    is_pandas = "pandas" in library and getattr(table, "ndim", 0) == 2
+    if is_pandas:  # Arrow would lose an index that counts evenly, such as the questions' ids
+        named = [name for name in table.index.names if name and name not in table.columns]
+        table = (table.reset_index(named) if named else table).reset_index(drop=True)
     try:
         if isinstance(table, Mapping):
             columns = (c.to_pylist() if hasattr(c, "to_pylist") else c for c in table.values())
@@ -177,9 +181,8 @@ def records_of(table: Any) -> Iterable[Any]:
             return table
         arrow = pa.table(table)
     except (pa.ArrowException, TypeError, ValueError) as error:
-        if hasattr(table, "to_dict") and "pandas" in library and table.ndim == 2:
-            # Its cells are of mixed types, or are pictures.
-            return table.reset_index(drop=table.index.name is None).to_dict("records")
+        if is_pandas:  # its cells are of mixed types, or are pictures
+            return table.to_dict("records")
         raise PipelineError(
             f"data= takes {TAKES}. This {type(table).__name__} is no table: {error}"
         ) from None
@@ -229,7 +232,9 @@ class _Writer:
         if isinstance(cell, list | tuple | set):
             items = sorted(cell, key=str) if isinstance(cell, set) else cell
             return [self._plain(item, keep) for item in items]
-        return None if type(cell).__name__ in ("NAType", "NaTType") else str(cell)
+        if type(cell).__name__ in ("NAType", "NaTType"):
+            return None
+        return str(cell).removesuffix(" 00:00:00")  # pandas holds a date as its midnight
 
     def _picture(self, content: bytes) -> str:
         key = content_key(content)

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from pipeline.questions.batches import Batch, Numbered, Reading
+from pipeline.questions.cells import said_in
 
 ASKERS, ANSWERERS = ("human", "user"), ("gpt", "assistant", "model")
 IMAGE_MARK = re.compile(r"\s*<image>\s*")
@@ -69,7 +70,7 @@ def _conversation(turns: list[dict[str, Any]], latest_only: bool) -> list[dict[s
                 pairs.pop()  # that message only showed the picture
             pairs.append(asked | ({"image": shown} if shown else {}) | {"answer": None})
         elif speaker in ANSWERERS and pairs:
-            pairs[-1]["answer"] = said
+            pairs[-1]["answer"] = said_in(said)
     return pairs
 
 
@@ -88,8 +89,8 @@ def _completed(
 
 def _asked(said: Any) -> dict[str, Any]:
     shown = []
-    if not isinstance(said, str) and (parts := _objects(said)):
-        said = " ".join(part["text"] for part in parts if isinstance(part.get("text"), str))
+    if parts := _objects(said):
+        said = said_in(parts)
         pictures = (part for part in parts if "image" in str(part.get("type") or "image"))
         shown = [next(filter(None, map(part.get, IMAGE_KEYS)), None) for part in pictures]
     if isinstance(said, str):

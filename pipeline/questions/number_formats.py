@@ -11,6 +11,7 @@ TOKEN = re.compile(r'(?is)"[^"]*"|[\\_*].|\[[^\]]*\]|general|am/pm|([ymdhs])\1*|
 DIGITS = re.compile(r"([#0,]*)(?:(\.)(0*)(#*))?")
 FRACTION = re.compile(r"(#+ )?[#?]+/(\?+|[1-9][0-9]*)")
 COLOUR = re.compile(r"(?i)\[(black|blue|cyan|green|magenta|red|white|yellow|color ?[0-9]+)\]")
+LOCALE = re.compile(r"\[\$-[0-9A-Ea-e]{3,4}\]")  # from F000 on, they stand for the system's format
 ENGLISH = re.compile(r"(?i)\[\$-(0*[0-9a-f]?[048c]09|en-\w+)\]")
 MONTHS = "January February March April May June July August September October November December"
 DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
@@ -65,8 +66,27 @@ def _number(value: Decimal, sections: list[list[str]]) -> str:
     if tokens[end : end + 1] == [","]:  # it would show thousands
         raise ValueError
     before, after = ("".join(map(_literal, part)) for part in (tokens[:start], tokens[end:]))
-    digits = _digits(value, "".join(tokens[start:end]).replace("\\ ", " "))
+    inner = tokens[start:end]
+    if "0" in inner and (mask := _mask(inner)):
+        digits = _masked(_digits(value, "0" * inner.count("0")), mask)
+    else:
+        digits = _digits(value, "".join(inner).replace("\\ ", " "))
     return sign * bool(digits.strip("0.,")) + before + digits + after
+
+
+def _mask(tokens: list[str]) -> list[str | None]:
+    """For a code such as 00-00, its text with None in each digit's place; else nothing."""
+    if {*tokens} & {*".,/?"} or {*tokens} <= {*"0#"}:
+        return []
+    return [None if token in "0#" else _literal(token) for token in tokens]
+
+
+def _masked(digits: str, mask: list[str | None]) -> str:
+    """Places are filled from the right, and the first takes what is left."""
+    text = ""
+    for part in reversed(mask[1:]):
+        text, digits = (digits[-1:] + text, digits[:-1]) if part is None else (part + text, digits)
+    return digits + text
 
 
 def _digits(value: Decimal, code: str) -> str:
@@ -97,6 +117,8 @@ def _moment(value: object, tokens: list[str]) -> str:
         value = datetime.datetime.combine(datetime.date(1899, 12, 31), value)
     if not isinstance(value, datetime.datetime):
         raise ValueError(value)
+    is_foreign = bool(tokens and LOCALE.fullmatch(tokens[0]))  # its names of months are unknown
+    tokens = tokens[is_foreign:]
     value += datetime.timedelta(seconds=0.5)  # it is shown to the nearest second
     codes = [token.lower() for token in tokens]
     kinds = "".join(code[0] for code in codes if code[0] in "ymdhs")
@@ -114,7 +136,7 @@ def _moment(value: object, tokens: list[str]) -> str:
             parts.append(f"{value.year:04}"[-2 if len(code) < 3 else 0 :])
         elif len(code) < 3:
             parts.append(str(value.minute if is_minute else numbers[kind]).zfill(len(code)))
-        elif len(code) < 5 and kind in names:
+        elif len(code) < 5 and kind in names and not is_foreign:
             parts.append(names[kind][: 3 if len(code) == 3 else None])
         else:
             raise ValueError(token)

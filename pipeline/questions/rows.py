@@ -12,7 +12,7 @@ from pipeline.questions.batches import Reading
 from pipeline.questions.candidates import picture_folder
 from pipeline.questions.cells import Embedded, Formatted
 from pipeline.questions.discovery import find_data
-from pipeline.questions.fields import Columns, find_fields, parse_columns, require_fields
+from pipeline.questions.fields import Columns, find_fields, parse_columns
 from pipeline.questions.records import glance, read_batches
 from pipeline.questions.sheet import Sheet
 from pipeline.questions.tokens import question_problem
@@ -55,7 +55,7 @@ class Rows:
         if not self._count:
             raise PipelineError(f"{path} holds no questions.")
         self.names = list(names)
-        self._fields = require_fields(path, self.names, self._reading.columns, self._reading.roles)
+        self._fields = self._reading.required(path, self.names)
         self.image_column = self._fields["image"][0]
 
     def __len__(self) -> int:

@@ -11,11 +11,11 @@ from pipeline.errors import PipelineError
 from pipeline.questions.batches import Batch, Reading
 from pipeline.questions.cells import answers_of, choices_of, image_of, text_of
 from pipeline.questions.choices import READINGS, Choices
-from pipeline.questions.fields import Fields, plain, require_fields
+from pipeline.questions.fields import Fields, plain
 from pipeline.questions.records import read_batches
 
 T = TypeVar("T")
-IMAGE_MARK = re.compile(r"\s*<\|?image(?:[ _]?[0-9])?\|?>\s*")
+IMAGE_MARK = re.compile(r"\s*(?:<\|?(?:image(?:[ _]?[0-9]|_pad)?|vision_(?:start|end))\|?>\s*)+")
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Sheet:
             unfolded |= batch.unfolded
         if not names:
             raise PipelineError(f"{path} holds no questions.")
-        fields = require_fields(path, list(names), reading.columns, reading.roles)
+        fields = reading.required(path, names)
         return cls(path, Batch(numbers, dict(kept), unfolded=unfolded), fields, reading.earlier)
 
     def __len__(self) -> int:

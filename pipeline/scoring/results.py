@@ -36,6 +36,10 @@ KEYS = {
     "vizwiz": ("image", "answer"),
     "gqa": ("questionId", "prediction"),
 }
+PREDICTIONS = (
+    "prediction", "pred", "predictedanswer", "predanswer", "modelanswer", "modelprediction"
+)  # fmt: skip
+REPLIES = ("response", "output", "modelresponse", "modeloutput", "completion")
 MARK = "predicted"  # tells results that carry their questions from a data set
 TELLING = ["image", "question", "choices"]  # what tells a question from others where it has no id
 EMBEDDED = re.compile(r".*/(?=[^/]*\.parquet#)", re.IGNORECASE)
@@ -95,7 +99,7 @@ def match_results(results: Results, split: Split) -> tuple[Split, list[str]]:
     Questions that our models cannot take are scored too, if the results answer them.
     """
     records: Any = results
-    source = "The results"
+    source = "The list of results"
     if isinstance(results, str | os.PathLike):
         records, source = _read(Path(results), split), str(results)
     elif hasattr(results, "columns") or hasattr(results, "column_names"):
@@ -119,10 +123,7 @@ def _align(
         results = [{id_key: key, answer_key: answer} for key, answer in results.items()]
     records = list(results)
     first = records[0] if records and isinstance(records[0], Mapping) else {}
-    named = {plain(str(name)): name for name in first}
-    # `predict` leaves the user's own answers under `answer`.
-    answer_key = "prediction" if "prediction" in named else answer_key
-    answer_key = answer_key if answer_key in first else named.get(answer_key, answer_key)
+    answer_key = _answer_field(first, source) or answer_key
     has = find_fields(map(str, first), split.columns)
     columns = {role: name for role, name in split.columns.items() if role in has or not name}
     fields = find_fields(map(str, first), columns)
@@ -167,6 +168,19 @@ def _align(
             f"{'; '.join(problems)}. Check --split and --data."
         )
     return split, [answers[key] for key in wanted]
+
+
+def _answer_field(names: Iterable[Any], source: str) -> Any:
+    """Beside a prediction, `answer` is the reference, as `predict` and most scripts leave it."""
+    named = {plain(str(name)): name for name in names}
+    last = () if "image" in named else ("text",)  # beside a picture, it is the question
+    found = [name for name in (*PREDICTIONS, "answer", *REPLIES, *last) if name in named]
+    if found[:1] == ["answer"] and (rivals := [named[name] for name in found if name in REPLIES]):
+        raise PipelineError(
+            f"{source} has both '{named['answer']}' and '{rivals[0]}', and either could be the "
+            "model's answer. Rename the one to be scored to 'prediction'."
+        )
+    return named[found[0]] if found else None
 
 
 def _filled(cell: Any) -> Any:
@@ -231,10 +245,7 @@ def _encode(records: Sequence[dict[str, Any]], form: str) -> str:
 
 
 def _records(path: Path, split: Split) -> Iterator[dict[str, Any]]:
-    answer_key = KEYS[split.kind][1]
-    for_answer = (
-        "prediction" if "prediction" in map(plain, glance(path, {}).columns) else answer_key
-    )
+    for_answer = _answer_field(glance(path, {}).columns, str(path)) or KEYS[split.kind][1]
     for batch in read_batches(
         path, Reading({**split.columns, "answer": for_answer}, roles=("answer",))
     ):

@@ -179,3 +179,9 @@ def test_without_its_library_heic_names_the_command(monkeypatch):
     assert "`pip install pi-heif`" in failure["reason"]
     monkeypatch.delitem(sys.modules, "pi_heif")
     assert ok(*extract)["extracted"] == 1
+
+
+def test_a_predictor_under_packbits_is_undone():
+    values, content = np.arange(192, dtype=np.uint8).reshape(8, 8, 3), io.BytesIO()
+    tifffile.imwrite(content, values, compression="packbits", predictor=True)
+    assert np.array_equal(picture_of(content.getvalue()), values)

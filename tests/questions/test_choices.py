@@ -22,6 +22,11 @@ SPELLINGS = [
     ("text", lambda at, row: row[at]),
     ("text", lambda at, row: f" {row[at].upper()}"),
     ("text", lambda at, row: f"{'ABCD'[at]}. {row[at]}"),
+    ("text", lambda at, row: f"{row[at].title()}."),
+    ("text", lambda at, row: f"The correct answer is ({'ABCD'[at]}) {row[at]}."),
+    ("text", lambda at, row: f"{'ABCD'[at]} - {row[at]}"),
+    ("letters", lambda at, row: f"The answer is \\boxed{{{'ABCD'[at]}}}."),
+    ("letters", lambda at, row: f"<answer>{'ABCD'[at]}</answer>"),
     ("letters", lambda at, row: "ABCD"[at]),
     ("letters", lambda at, row: f"({'abcd'[at]})"),
     ("letters", lambda at, row: f"Option {'ＡＢＣＤ'[at]}."),
@@ -32,6 +37,11 @@ SPELLINGS = [
 ]
 LAYOUTS = [
     lambda row: {"choices": row},
+    lambda row: {"candidates": "; ".join(row)},
+    lambda row: {"choices": " ".join(f"({k}) {c}" for k, c in zip("ABCD", row, strict=True))},
+    lambda row: {"choices": [f"{k}．{c}" for k, c in zip("ＡＢＣＤ", row, strict=True)]},
+    lambda row: {"choices": [f"Option {k} - {c}" for k, c in zip("ABCD", row, strict=True)]},
+    lambda row: {f"answer_{k}": c for k, c in zip("abcd", row, strict=True)},
     lambda row: {"options": repr(row)},
     lambda row: {"options": dict(zip("ABCD", row, strict=True))},
     lambda row: {"choices": "\n".join(f"({k}) {c}" for k, c in zip("abcd", row, strict=True))},
@@ -54,7 +64,7 @@ def score(given, **options):
     return pipeline.score(dict(enumerate(given, 1)), **options)["overall"]
 
 
-@settings(max_examples=100)
+@settings(max_examples=200)
 @given(
     st.lists(st.tuples(st.permutations(WORDS), *[st.integers(0, 3)] * 2), min_size=1, max_size=6),
     st.sampled_from(LAYOUTS),
@@ -115,15 +125,58 @@ def test_a_placeholder_hides_a_splits_answers(placeholder):
     assert (find_data().read("test").answered, answers()) == (False, ["red", "yellow"])
 
 
-@pytest.mark.parametrize("choices", [["1.5", "2.5"], ["1:30", "2:30"], ["E. coli", "S. aureus"]])
+@pytest.mark.parametrize(
+    "choices", [["1.5", "2.5"], ["1:30", "2:30"], ["1 - 2", "2 - 3"], ["E. coli", "S. aureus"]]
+)
 def test_what_only_looks_like_a_label_stays(choices):
     assert parse_choices(choices) == choices
+
+
+@pytest.mark.parametrize(
+    ("cell", "choices"),
+    [
+        ("A. red, dull B. vitamin D. C. blue", ["red, dull", "vitamin D.", "blue"]),
+        ("1,000|2,000", ["1,000", "2,000"]),
+        ("a;b, c", ["a;b", "c"]),
+        ("nan", []),
+    ],
+)
+def test_choices_that_share_a_cell(cell, choices):
+    assert parse_choices(cell) == choices
+
+
+@pytest.mark.parametrize("letters", ["AB", "ABCDEFGHIJ"])
+def test_any_number_of_lettered_columns_are_choices(letters):
+    columns = {letter: f"word {letter}" for letter in letters}
+    row = {"image": "a", "question": "q", "answer": letters[-1]} | columns
+    Path("val.jsonl").write_text(json.dumps(row))
+    assert answers() == [f"word {letters[-1]}"]
+    assert answers(remembered=EARLIER) == [letters[-1]]
+
+
+@pytest.mark.parametrize("form", ["records", "file"])
+def test_references_beside_predictions_are_not_scored_as_predictions(form):
+    def scored(*fields):
+        cells = {name: "red" if name == "answer" else "blue" for name in fields}
+        Path("r.jsonl").write_text(json.dumps(record := {"question_id": 1} | cells))
+        return pipeline.score("r.jsonl" if form == "file" else [record], "val.jsonl")["overall"]
+
+    write("val.jsonl", ["A"])
+    assert (scored("answer"), scored("answer", "pred"), scored("text")) == (100, 0, 0)
+    with pytest.raises(PipelineError, match="Rename the one to be scored to 'prediction'"):
+        scored("answer", "response")
+    assert scored("answer", "response", "prediction") == 0
 
 
 def test_results_may_mix_letters_text_and_nonsense(capsys):
     write("val.jsonl", list("ABCD"))
     assert score(["a", "Green", "I cannot tell", "The answer is (D)."]) == 75
     assert "1 answers are none of their choices" in capsys.readouterr().err
+
+
+def test_inches_are_no_keys():
+    write("val.jsonl", ['1"', '2"'], ['2"', '1"'])
+    assert (answers(), score(["'B'", '"A".'])) == (['1"', '2"'], 100)
 
 
 def test_a_wrong_count_is_not_taken_for_a_key():

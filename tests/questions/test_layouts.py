@@ -232,3 +232,38 @@ def test_half_an_emoji_is_one_rows_fault(name):
     assert [bool(row.error) for row in Rows(Path(name))] == [False, True]
     with pytest.raises(PipelineError, match="half a character"):
         find_data(name).choose()
+
+
+@pytest.mark.parametrize(
+    ("order", "positions"),
+    [
+        ("{a}|{q}|{i}", "image=3,question=2,answer=1"),
+        ("{a}|{i}|{q}", "image=2,question=3,answer=1"),
+        ("{q}|{i}|{a}", "image=2,question=1,answer=3"),
+        ("{i}.png|{a}|{q}", "image=1,question=3,answer=2"),
+    ],
+)
+def test_without_a_header_an_order_in_doubt_is_asked_for(order, positions):
+    lines = (order.format(i=f"p{n}", q="What is it?", a="red") for n in range(3))
+    Path("val.txt").write_text("\n".join(lines))
+    with pytest.raises(PipelineError, match="by positions"):
+        find_data("val.txt").choose()
+    image, *rest = said(find_data("val.txt", columns=positions).choose().table)[0]
+    assert (image[:2], rest) == ("p0", ["What is it?", "red"])
+
+
+@pytest.mark.parametrize("shape", ["messages", "completion"])
+def test_a_reply_in_several_parts_is_one_answer(shape):
+    parts = [{"type": "thinking", "thinking": "hm"}, {"text": "dark"}, {"text": "red"}]
+    asked = {"role": "user", "content": "<|vision_start|><|image_pad|><|vision_end|>Which?"}
+    reply = {"role": "assistant", "content": parts}
+    chat = {"prompt": [asked], shape: [reply]} if shape == "completion" else {shape: [asked, reply]}
+    Path("val.jsonl").write_text(json.dumps({"image": "a"} | chat))
+    assert said(find_data().choose().table) == [("a", "Which?", "dark red")]
+
+
+def test_beside_an_input_an_instruction_may_not_be_the_question():
+    Path("val.csv").write_text("image,instruction,input,answer\na,Be brief.,Which?,red")
+    with pytest.raises(PipelineError, match="question=input"):
+        find_data()
+    assert said(find_data(columns="question=input").choose().table) == [("a", "Which?", "red")]

@@ -167,3 +167,11 @@ def test_train_finds_the_rows_pictures_in_a_store_made_from_them(small):
     pipeline.train(data=data, settings=small, epochs=1)
     assert ok("report", "--skip-baseline")["questions"] == 1
     assert "data:image/" in Path("runs/default/report.html").read_text()
+
+
+def test_a_frames_index_may_be_its_ids_and_a_date_has_no_time():
+    pandas = pytest.importorskip("pandas")
+    dates = pandas.to_datetime(["2020-01-02", "2020-01-01"])
+    ids = pandas.RangeIndex(2, 0, -1, name="question_id")
+    frame = pandas.DataFrame({"image": "a", "question": "When?", "answer": dates}, ids)
+    assert pipeline.score({1: "2020-01-01", 2: "2020-01-02"}, frame)["overall"] == 100
