@@ -15,7 +15,7 @@ from pipeline.errors import PipelineError
 from pipeline.extraction.request import Request, checked
 from pipeline.inference.evaluation import Evaluation, evaluate_on
 from pipeline.inference.predictor import TrainedRun
-from pipeline.runs.folder import Run
+from pipeline.runs.folder import open_run
 from pipeline.scoring.intervals import paired_difference
 from pipeline.settings import Asked
 from pipeline.system.console import say, silenced
@@ -125,7 +125,7 @@ class Ablation:
 
     def _train(self, job: Job) -> Evaluation:
         train_job(job, self._ranks)
-        model, splits = TrainedRun.of(run := Run(job.path), self._ranks.device, True), job.splits
+        model, splits = TrainedRun(run := open_run(job.path), self._ranks.device, True), job.splits
         return evaluate_on(run, model, splits.data, splits.read(self._split), [splits.store])
 
 

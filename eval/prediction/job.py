@@ -49,8 +49,8 @@ def predict_table(
     model, folders = loaded(run, min_confidence, trust_code, device), Folders(images)
     listing = folders.listing()
     model.specs  # noqa: B018 (it refuses a run that cannot see pictures)
-    remembered, pictures = model.members[0][0].manifest.columns, Pictures(listing, folders.path)
-    earlier = source is not None and reads_as_earlier(model.members[0][0], source)
+    remembered, pictures = model.saved.first.manifest.columns, Pictures(listing, folders.path)
+    earlier = source is not None and reads_as_earlier(model.saved.first, source)
     rows = (
         Table(source, columns, remembered, earlier) if source else EveryPicture(listing, questions)
     )
@@ -98,9 +98,11 @@ def _output_names(own: Sequence[str], added: Sequence[str]) -> list[str]:
 
 def _fingerprint(model: TrainedRun) -> str:
     """It changes whenever the run's answers may have."""
-    members = [[encode(run.manifest), weight] for run, weight in model.members]
-    weights = [quick_hash(network.state_dict()) for network in model.models]
-    return json_hash([members, weights, model.temperature])
+    members = [[encode(run.manifest), run.vocabulary()] for run in model.members]
+    network = model.ensemble
+    return json_hash(
+        [members, quick_hash(network.state_dict()), network.weights, network.temperature]
+    )
 
 
 def _questions(

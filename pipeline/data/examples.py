@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.data.frozen import Frozen
-from pipeline.data.images import Images, Source
+from pipeline.data.images import FeatureSource, Images
+from pipeline.models.catalogue import model_class
+from pipeline.models.ensemble import Offered
 from pipeline.models.grouping import Grouping, Words, unroll
 from pipeline.models.interface import Batch
 from pipeline.priors.interface import Lookup
@@ -25,7 +26,7 @@ from pipeline.store.layout import DERIVED
 class Questions:
     """Texts and pictures as numbers: what a prior needs to know."""
 
-    def __init__(self, table: pa.Table, images: Images, source: Source) -> None:
+    def __init__(self, table: pa.Table, images: Images, source: FeatureSource) -> None:
         self.texts, self.text_of = distinct(table["question"])
         self.keys, self.image_of, self.source = images.keys, images.of_question, source
 
@@ -33,14 +34,7 @@ class Questions:
         return len(self.text_of)
 
 
-class Offered(NamedTuple):
-    """A batch of multiple-choice questions."""
-
-    batch: Batch
-    slots: Tensor | None  # (B, most) each choice's place among the logits; -1 past a row's last
-
-
-def cache_folders(source: Source, run: Path) -> list[Path]:
+def cache_folders(source: FeatureSource, run: Path) -> list[Path]:
     """Beside the features, where every run shares it; else, as for object storage, in the run."""
     return [*([source.local / DERIVED] if source.local else []), run / DERIVED]
 
@@ -52,7 +46,7 @@ class Examples(Questions):
         self,
         table: pa.Table,
         images: Images,
-        source: Source,
+        source: FeatureSource,
         frozen: Frozen,
         folders: Sequence[Path] = (),
         like: Sequence["Examples"] = (),
@@ -81,8 +75,7 @@ class Examples(Questions):
         if frozen.prior:
             looks = [e._look for e in like if e.frozen.prior is frozen.prior]
             self._look = looks[0] if looks else frozen.prior.lookup(self, folders)
-        # A prior's summary is all that a light model without glimpses takes from the picture.
-        self._reads = manifest.model.image and (manifest.model.glimpses or not self._look)
+        self._reads = model_class(manifest.model.model).reads_features(manifest.model)
 
     def batch(self, rows: NDArray, new_answers: Sequence[str] = ()) -> Batch:
         """Neighbouring rows on one image share its features, and all the work on them."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from pipeline.store.coding import Coded
 
 
-class Source(Protocol):
+class FeatureSource(Protocol):
     local: Path | None  # a folder in which to cache what follows from the features
 
     def read_coded(self, keys: Sequence[str]) -> tuple[Coded, Tensor | None]: ...

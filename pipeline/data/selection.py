@@ -15,13 +15,13 @@ from pipeline.questions.choices import EARLIER
 from pipeline.questions.dataset import DataSet
 from pipeline.questions.discovery import find_data
 from pipeline.questions.memory import are_same_rows
-from pipeline.runs.folder import TRAINED_ON, Run, Saved
+from pipeline.runs.folder import TRAINED_ON, Run, Saved, SavedModel
 from pipeline.runs.manifest import Link
 from pipeline.system.console import say, silenced
 
 
 def chosen_split(
-    run: Run,
+    run: SavedModel[Run],
     store: Pictures,
     split: str | None,
     data: Any,
@@ -30,8 +30,8 @@ def chosen_split(
     answer_keys: str | None = None,
 ) -> tuple[DataSet, Located, bool]:
     """The data set, the split, and whether they are the run's own."""
-    manifest = run.manifest
-    found = find_questions(run, store, data or run.data, columns, answer_keys)
+    manifest = run.first.manifest
+    found = find_questions(run.first, store, data or run.first.data, columns, answer_keys)
     skip_missing = skip_missing or manifest.division.skip_missing
     if data and not _is_own(run, store, found):
         if found.remembered == EARLIER:  # only its own tables are read as they then were
@@ -73,42 +73,46 @@ def reads_as_earlier(run: Saved, path: Path) -> bool:
     return False
 
 
-def _is_own(run: Run, store: Pictures, found: DataSet) -> bool:
+def _is_own(run: SavedModel[Run], store: Pictures, found: DataSet) -> bool:
     """Whether it has the files that the run was trained on, wherever they now lie."""
-    if run.data and not _has_moved(run):
+    if run.first.data and not _has_moved(run):
         with suppress(PipelineError), silenced():
-            own = find_questions(run, store, run.data, None).anchor
+            own = find_questions(run.first, store, run.first.data, None).anchor
             return own.samefile(found.anchor) or are_same_rows(own, found.anchor)
-    manifest = run.manifest
+    manifest = run.first.manifest
     with suppress(PipelineError), silenced():
         splits = Splits(found, store, manifest.recipe.splits, manifest.division)
         return splits.digest() == manifest.data_hash
     return False
 
 
-def _has_moved(run: Run) -> bool:
-    links = [link for _, link in run.manifest.data] + [run.manifest.store]
-    return not run.data or any(link.has_moved(run.home) for link in links if isinstance(link, Link))
+def _has_moved(run: SavedModel[Run]) -> bool:
+    links = [link for _, link in run.first.manifest.data] + [run.first.manifest.store]
+    return not run.first.data or any(
+        link.has_moved(run.first.path) for link in links if isinstance(link, Link)
+    )
 
 
-def _same_training(run: Run, splits: Splits[Any]) -> bool | None:
+def _same_training(run: SavedModel[Run], splits: Splits[Any]) -> bool | None:
     """Whether the run knows most of the training questions. None if there are none to look at."""
     lenient = replace(splits.division, skip_missing=True)
     with suppress(PipelineError), silenced():
-        training = Splits(splits.data, splits.store, run.manifest.recipe.splits, lenient).training
-        seen = run.tensors(TRAINED_ON)[0]
+        training = Splits(
+            splits.data, splits.store, run.first.manifest.recipe.splits, lenient
+        ).training
+        seen = run.first.tensors(TRAINED_ON)[0]
         known = provenance.overlap(seen, training.table, training.images).questions
         return 2 * known > len(training.split)
     return None
 
 
-def _check_same_project(run: Run, splits: Splits[Any]) -> None:
+def _check_same_project(run: SavedModel[Run], splits: Splits[Any]) -> None:
     anchor, same = splits.data.anchor, _same_training(run, splits)
     if same is None:
         say(f"{run.path} has moved, and is scored on the questions found at {anchor}.")
     elif not same:
         raise PipelineError(
             f"{run.path} has moved, and the data beside it, {anchor}, is not what it was trained "
-            f"on ({run.manifest.data[0][1].absolute}). Say which to score on with --data, and "
-            "name its store with --features."
+            f"on ({run.first.manifest.data[0][1].absolute}). Say which to score on with "
+            "--data, and name its store with --features."
         )

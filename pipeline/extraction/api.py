@@ -11,7 +11,7 @@ from pipeline.extraction import plan
 from pipeline.extraction.request import checked
 from pipeline.extraction.update import extract_folder, report_failures
 from pipeline.pictures.listing import Listing, find_images
-from pipeline.runs.folder import Run
+from pipeline.runs.folder import open_run
 from pipeline.store.folder import open_folder
 from pipeline.system.console import say
 from pipeline.system.devices import choose_device
@@ -77,9 +77,11 @@ def extract(
         plan.refuse_ignored(
             given | {"preset": preset, "attention": attention}, "--like takes all from the run"
         )
-        chosen = plan.plan_like(Run(Path(like)), store)
+        chosen = plan.plan_like(open_run(Path(like)), store)
     elif attention is not None:
-        tuned = plan.plan_tuned_store(given, preset, Run(Path(attention)), found, store, auto)
+        tuned = plan.plan_tuned_store(
+            given, preset, open_run(Path(attention)).first, found, store, auto
+        )
         chosen = plan.Plan(*tuned, {})
     else:
         chosen = plan.plan_for(given, preset, found, store, auto)

@@ -1,6 +1,7 @@
 """What filling a store will take, known before any weights are downloaded."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from pipeline.encoders.spec import Extraction
 from pipeline.extraction import plan
 from pipeline.extraction.request import checked
 from pipeline.priors import prior_class
-from pipeline.runs.folder import Run
+from pipeline.runs.folder import open_run
 from pipeline.store.folder import Folder, open_folder
 from pipeline.store.reader import stored_weights
 from pipeline.system.tensors import DamagedFileError, Tensors
@@ -28,12 +29,12 @@ class Cost(NamedTuple):
 
 
 def cost_of(
-    features: str, backbone: str | None = None, weights: str | None = None, like: Run | None = None
+    features: str, backbone: str | None = None, weights: str | None = None, like: Path | None = None
 ) -> Cost:
     """Of `extract` with these options. It refuses a checkpoint as that would."""
     store, options = open_folder(features), checked({"backbone": backbone, "weights": weights})
     if like is not None:
-        layout, tensors, _ = plan.plan_like(like, store)
+        layout, tensors, _ = plan.plan_like(open_run(like), store)
         assert isinstance(layout.identity, Extraction)
         return _of_kept(layout.identity, tensors)
     made = plan.made_with(store)

@@ -26,7 +26,7 @@ from pipeline.extraction.calibration import calibration_for
 from pipeline.extraction.request import Handling, Request
 from pipeline.pictures.listing import Listing
 from pipeline.pictures.sources import file_stamp
-from pipeline.runs.folder import TEXT, Run
+from pipeline.runs.folder import TEXT, Run, SavedModel
 from pipeline.runs.weights import attention_weights, backbone_weights
 from pipeline.store.folder import Folder
 from pipeline.store.layout import Layout, holds_features, read_layout
@@ -191,17 +191,17 @@ def _plan_pretrained(options: dict[str, Any], store: Folder, auto: Auto) -> Plan
     return plan(structs.replace(spec, weights_stamp=_stamp(source)), vision, text)
 
 
-def plan_like(run: Run, store: Folder) -> Plan:
+def plan_like(saved: SavedModel[Run], store: Folder) -> Plan:
     """A store that a run can be scored on, from the run alone."""
-    spec = run.manifest.identity
+    run, spec = saved.first, saved.first.manifest.identity
     if not isinstance(spec, Extraction):
         raise PipelineError(
             f"{run.path} was trained on imported features, so it has no encoder. Make the features "
             "as those were made, and use `pipeline import`."
         )
-    if any(member.manifest.identity != spec for member, _ in run.members):
-        folders = " and ".join(str(member.path) for member, _ in run.members)
-        raise PipelineError(f"{run.path} has several encoders. Give --like each of {folders}.")
+    if any(member.manifest.identity != spec for member in saved.members):
+        folders = " and ".join(str(member.path) for member in saved.members)
+        raise PipelineError(f"{saved.path} has several encoders. Give --like each of {folders}.")
     weights = backbone_weights(run)
     if run.manifest.tuning is not None:  # it holds the blocks after the cut too
         weights = through(weights, spec.cut)

@@ -23,7 +23,7 @@ from pipeline.inference.evaluation import Evaluation, evaluate_on, stores_for
 from pipeline.inference.predictor import TrainedRun
 from pipeline.questions.memory import saved_rows
 from pipeline.report.api import write_report
-from pipeline.runs.folder import CANDIDATES, Run
+from pipeline.runs.folder import CANDIDATES, open_run
 from pipeline.scoring.accuracy import summarize
 from pipeline.scoring.intervals import paired_difference
 from pipeline.settings import gather
@@ -131,16 +131,13 @@ def _fit(fitting: Fitting) -> dict[str, Any]:
 def _evaluations(fitting: Fitting, located: Located) -> tuple[Evaluation, Evaluation]:
     """Of the run, and of the question alone."""
 
-    def evaluated(run: Run) -> Evaluation:
-        model = TrainedRun.of(run, fitting.ranks.device)
-        return evaluate_on(
-            run, model, fitting.data, located, stores_for(run, [*fitting.stores.values()])
-        )
+    def evaluated(path: Path) -> Evaluation:
+        model = TrainedRun(run := open_run(path), fitting.ranks.device)
+        stores = stores_for(run, [*fitting.stores.values()])
+        return evaluate_on(run, model, fitting.data, located, stores)
 
     with silenced(keep_progress=True):
-        return evaluated(Run(fitting.path)), evaluated(
-            Run(fitting.path / CANDIDATES / QUESTION_ONLY)
-        )
+        return evaluated(fitting.path), evaluated(fitting.path / CANDIDATES / QUESTION_ONLY)
 
 
 def _cross_validate(whole: Fitting, count: int) -> dict[str, Any]:

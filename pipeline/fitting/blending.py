@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pipeline.inference.answering import ABSENT
+from pipeline.models.ensemble import ABSENT
 
 # As if so many questions had asked for equal weights: a small val cannot overturn that by luck.
 EVENNESS = 3.0
@@ -24,10 +24,10 @@ def blend(logits: Tensor, scores: Tensor, alone: Tensor | None = None) -> tuple[
     logits, targets = logits[:, possible], scores[possible] / scores[possible].sum(1, keepdim=True)
     alone = None if alone is None else alone[possible]
 
-    def surprise(total: Tensor) -> Tensor:
+    def cross_entropy(total: Tensor) -> Tensor:
         return total.logsumexp(1) - (total * targets).sum(1)
 
-    losses = torch.stack([surprise(each).mean() for each in logits])
+    losses = torch.stack([cross_entropy(each).mean() for each in logits])
     barred = torch.where(losses > FAR_WORSE[0] * losses.min() + FAR_WORSE[1], -torch.inf, 0)
     # After the shares: the overlap, and a scale, so that they need not make up for sharpness.
     raw = torch.zeros(len(logits) + 2, requires_grad=True)
@@ -35,7 +35,7 @@ def blend(logits: Tensor, scores: Tensor, alone: Tensor | None = None) -> tuple[
         with torch.enable_grad():
             total = torch.tensordot((raw[:-2] + barred).softmax(0), logits, 1)
             total = total if alone is None else total + raw[-2] * (total - alone)
-            cost = surprise(total * raw[-1].exp()).sum() + EVENNESS * raw.square().mean()
+            cost = cross_entropy(total * raw[-1].exp()).sum() + EVENNESS * raw.square().mean()
             (slope,) = torch.autograd.grad(cost, raw)
         raw.data -= RATE * DECAY**step * slope.sign()
         raw.data[-2].clamp_(0, 1)

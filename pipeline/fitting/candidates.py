@@ -12,21 +12,23 @@ from torch import Tensor
 
 from pipeline.data.splits import Located, Splits
 from pipeline.fitting.blending import blend
-from pipeline.fitting.processes import aside
+from pipeline.fitting.processes import in_background
 from pipeline.inference import calibration
-from pipeline.inference.answering import ABSENT, predict
-from pipeline.inference.evaluation import voices_on
+from pipeline.inference.answering import predict
+from pipeline.inference.evaluation import inputs_on
 from pipeline.inference.predictor import TrainedRun
+from pipeline.models.ensemble import ABSENT
 from pipeline.questions.dataset import DataSet
 from pipeline.runs.folder import (
     CANDIDATES,
     Run,
     is_run,
+    open_run,
     read_manifest,
     weights_stamp,
     write_manifest,
 )
-from pipeline.runs.manifest import Average
+from pipeline.runs.manifest import Blend
 from pipeline.runs.stores import keep_pictures
 from pipeline.settings import Asked
 from pipeline.store.reader import FeatureStore
@@ -67,7 +69,7 @@ class Fitting:
     ranks: Ranks
     fold: tuple[int, int] = (0, 0)
     _splits: dict[str, Splits] = field(default_factory=dict)
-    _credit: Tensor | None = None
+    _soft_scores: Tensor | None = None
 
     @property
     def splits(self) -> Splits:
@@ -79,7 +81,7 @@ class Fitting:
         return self.splits.validation
 
     def on_fold(self, path: Path, fold: tuple[int, int]) -> "Fitting":
-        return replace(self, path=path, fold=fold, _splits={}, _credit=None)
+        return replace(self, path=path, fold=fold, _splits={}, _soft_scores=None)
 
     def run(self) -> list[dict[str, Any]]:
         """Write the run. Return each candidate's score and share."""
@@ -115,30 +117,30 @@ class Fitting:
     def _stamp_earlier_release(self) -> None:
         """Before its members train on, so that its blend is then known to be out of date."""
         old = read_manifest(self.path) if is_run(self.path) else None
-        if isinstance(old, Average) and not old.stamps:
+        if isinstance(old, Blend) and not old.stamps:
             write_manifest(self.path, structs.replace(old, stamps=self._stamps(old.members)))
 
     def _stamps(self, names: Iterable[str]) -> dict[str, str]:
         return {name: weights_stamp(self.path / name) for name in names}
 
     def _keep(self, candidates: list[Candidate], alone: Candidate) -> list[float]:
-        assert self._credit is not None
+        assert self._soft_scores is not None
         everyone = [*candidates, alone]
         logits = torch.stack([candidate.logits for candidate in everyone])
         shares, overlap = blend(
-            logits[:-1], self._credit, alone.logits if len(self.stores) > 1 else None
+            logits[:-1], self._soft_scores, alone.logits if len(self.stores) > 1 else None
         )
         weights = [*(share * (1 + overlap) for share in shares), -overlap]
         total = torch.tensordot(torch.tensor(weights), logits, 1)
         kept = sorted(zip(weights, everyone, strict=True), key=lambda pair: -pair[0])
         binary = self.asked.recipe.loss == "binary"
-        average = Average(
+        blended = Blend(
             members={f"{CANDIDATES}/{c.name}": round(w / c.temperature, 4) for w, c in kept if w},
-            temperature=calibration.temperature_for(total, self._credit, binary),
+            temperature=calibration.temperature_for(total, self._soft_scores, binary),
             question_only=f"{CANDIDATES}/{QUESTION_ONLY}",
             stamps=self._stamps(f"{CANDIDATES}/{candidate.name}" for candidate in everyone),
         )
-        write_manifest(self.path, average)
+        write_manifest(self.path, blended)
         return [round(share, 3) for share in shares]
 
     def _job(self, name: str, family: str, asked: Asked, number: int) -> Job:
@@ -157,7 +159,9 @@ class Fitting:
             with silenced(keep_progress=True), opened(waiting[0], self.ranks):
                 pass  # that has cached the priors, which each process would otherwise compute
             with ExitStack() as stack:
-                others = [stack.enter_context(aside(waiting[n::count])) for n in range(1, count)]
+                others = [
+                    stack.enter_context(in_background(waiting[n::count])) for n in range(1, count)
+                ]
                 done = {job.path: self._train(job) for job in waiting[::count]}
                 say("Waiting for the candidates on the other cores.")
                 for wait in others:
@@ -173,12 +177,12 @@ class Fitting:
             f"Trained {path.name}: val accuracy {best['val_accuracy']:.2f}, "
             f"at epoch {best['epoch']} of {len(result['epochs'])}."
         )
-        model, sample = TrainedRun.of(Run(path), device), calibration.sample_rows(len(held.split))
+        model, sample = TrainedRun(open_run(path), device), calibration.sample_rows(len(held.split))
         some = held.take(sample)
-        voices, rows = voices_on(model, some, [store]), calibration.sample_rows(len(sample))
-        logits = predict(voices, device, keep=rows).logits
+        inputs, rows = inputs_on(model, some, [store]), calibration.sample_rows(len(sample))
+        logits = predict(model.ensemble, inputs, device, keep=rows).logits
         assert logits is not None
-        if self._credit is None:
-            self._credit = calibration.credit(some.table, voices[0].examples, rows)
-        logits = logits.where(logits <= ABSENT, logits / model.temperature)
-        return Candidate(path.name, best["val_accuracy"], logits, model.temperature)
+        if self._soft_scores is None:
+            self._soft_scores = calibration.soft_scores(some.table, inputs[0], rows)
+        logits = logits.where(logits <= ABSENT, logits / model.ensemble.temperature)
+        return Candidate(path.name, best["val_accuracy"], logits, model.ensemble.temperature)

@@ -11,7 +11,7 @@ from pipeline.questions.dataset import DataSet
 from pipeline.report.api import SUBJECT as REPORT
 from pipeline.report.page import is_earlier_report
 from pipeline.runs.folder import CANDIDATES, MANIFEST, Run, is_run, read_manifest
-from pipeline.runs.manifest import Average, Division
+from pipeline.runs.manifest import Blend, Division
 from pipeline.settings import Asked, AttentionSettings
 from pipeline.system.console import silenced
 from pipeline.system.outputs import check_output
@@ -63,7 +63,7 @@ def count_questions(
 
 def earlier_candidates(path: Path, asked: Asked) -> dict[str, Run]:
     """One candidate for each encoder that the run has. Empty for a new run."""
-    if is_run(path) and not isinstance(read_manifest(path), Average):
+    if is_run(path) and not isinstance(read_manifest(path), Blend):
         raise PipelineError(f"{path} is a run of `pipeline train`. Choose another --run.")
     names = sorted(file.parent.name for file in (path / CANDIDATES).glob(f"*/{MANIFEST}"))
     found = {BLIP if n.startswith(BLIP) else SIGLIP: Run(path / CANDIDATES / n) for n in names}

@@ -51,7 +51,7 @@ class Order(NamedTuple):
 
 
 @contextmanager
-def aside(jobs: Sequence[Job]) -> Iterator[Callable[[], object]]:
+def in_background(jobs: Sequence[Job]) -> Iterator[Callable[[], object]]:
     """Begin the jobs, and give a function that waits for them. Leaving stops them."""
     # -P, so that no file of the user's can hide a module.
     command = [sys.executable, "-P", "-c", f"from {__name__} import work; work()"]

@@ -24,7 +24,6 @@ from pipeline.extraction.plan import made_with
 from pipeline.pictures.listing import Failure
 from pipeline.pictures.spec import PIXEL_RULES, Range
 from pipeline.runs.folder import Run
-from pipeline.runs.manifest import checksum
 from pipeline.runs.stores import FittedStore
 from pipeline.store.catalogue import read_index
 from pipeline.store.folder import open_folder
@@ -32,6 +31,7 @@ from pipeline.store.origins import Entry
 from pipeline.store.scan import identify
 from pipeline.system.console import say
 from pipeline.system.files import printable
+from pipeline.system.hashes import json_hash
 
 
 @dataclass
@@ -92,7 +92,7 @@ class Encoding:
         if self.earlier is not None:
             yield self.earlier.store
         name = self.family
-        name += "" if self.weights is None else f"-{checksum(printable(self.weights))[:8]}"
+        name += "" if self.weights is None else f"-{json_hash(printable(self.weights))[:8]}"
         name += "-int8" * (self.precision == "int8")
         yield str(self.run.parent / f"{name}.zarr")
         yield from (str(self.run.parent / f"{name}-{n}.zarr") for n in itertools.count(2))
@@ -154,8 +154,7 @@ class Encoding:
         raise AssertionError("`paths` has no end")
 
     def cost(self) -> Cost:
-        like = self.earlier if self._like else None
-        return cost_of(next(self.paths()), self._backbone, self.weights, like)
+        return cost_of(next(self.paths()), self._backbone, self.weights, self._like)
 
     @property
     def _backbone(self) -> str | None:

@@ -18,7 +18,7 @@ from pipeline.questions.dataset import DataSet, submission_note
 from pipeline.questions.discovery import find_data
 from pipeline.questions.memory import ROWS, are_same_rows, saved_rows
 from pipeline.questions.table import Split, distinct
-from pipeline.runs.folder import Run
+from pipeline.runs.folder import Run, SavedModel, is_finished, open_run
 from pipeline.scoring.accuracy import question_scores, summarize
 from pipeline.scoring.intervals import accuracy_interval, units_of
 from pipeline.scoring.results import (
@@ -91,7 +91,7 @@ def evaluate(
         "trained_on_images": done.overlap and done.overlap.images,
         "images": len(done.located.images.keys),
         "left_out": done.located.skipped,
-        "finished": None if path.is_file() else Run(path).is_finished(),
+        "finished": None if path.is_file() else is_finished(open_run(path)),
         "warnings": done.warnings,
     }
 
@@ -112,8 +112,8 @@ def _answer(
             + ", in place of --features" * bool(features)
             + "."
         )
-    run = Run(path)
-    has_encoder = hasattr(run.manifest.identity, "weights")
+    run = open_run(path)
+    has_encoder = hasattr(run.first.manifest.identity, "weights")
     instead = " in place of --features" * bool(features)
     try:
         return evaluate_run(run, split, data, features, *options)
@@ -181,28 +181,28 @@ def _of_file(
     if run and Path(run).is_file():
         from pipeline.runs.pack import read_pack
 
-        has = read_pack(Path(run))[0][0][0].manifest
+        has = read_pack(Path(run)).first.manifest
         remembered = None if has.answer_keys == EARLIER else has.answer_keys
         found = find_data(data, (), columns, keys, remembered)
         return match_results(results, found.choose(split))
-    opened = Run(Path(run)) if run else _default_run()
-    found = _data(opened, bool(run), data, columns, keys)
+    opened = open_run(Path(run)) if run else _default_run()
+    found = _data(opened.first if opened else None, bool(run), data, columns, keys)
     try:
         return match_results(results, found.choose(split))
     except PipelineError:
-        if opened and (skip or _makes_splits(opened, found)):
+        if opened and (skip or _makes_splits(opened.first, found)):
             from pipeline.data.selection import chosen_split
 
             with suppress(PipelineError):
-                store = opened.open_store()
+                store = opened.first.open_store()
                 located = chosen_split(opened, store, split, data, columns, skip, keys)[1]
                 return match_results(results, located.split)
         raise
 
 
-def _default_run() -> Run | None:
+def _default_run() -> SavedModel[Run] | None:
     with suppress(PipelineError):
-        return Run(Path(DEFAULT_RUN))
+        return open_run(Path(DEFAULT_RUN))
     return None
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.data.examples import Examples
-from pipeline.inference.answering import ABSENT, chances
+from pipeline.models.ensemble import ABSENT, probabilities
 from pipeline.scoring.accuracy import by_votes, soft_score
 from pipeline.scoring.answer_text import answer_class
 
@@ -24,7 +24,7 @@ def sample_rows(count: int) -> NDArray:
     return np.sort(np.random.default_rng(0).permutation(count)[:SAMPLE])
 
 
-def credit(table: pa.Table, examples: Examples, rows: NDArray) -> Tensor:
+def soft_scores(table: pa.Table, examples: Examples, rows: NDArray) -> Tensor:
     """What each answer, or each choice, would score on those rows: shaped like their logits."""
     answers, listed = examples.frozen.vocabulary.answers, examples.choices(rows)
     usual, scores = _places(answers), np.zeros((len(rows), max(len(answers), *map(len, listed))))
@@ -52,9 +52,9 @@ def temperature_for(logits: Tensor, scores: Tensor, binary: bool = False) -> flo
     right = scores.gather(1, logits.argmax(1, keepdim=True))[:, 0]
 
     def cost(temperature: float) -> float:
-        sure = chances(logits, temperature, binary).amax(1).clamp(1e-5, 1 - 1e-5)
-        surprise = -(right * sure.log() + (1 - right) * (1 - sure).log()).sum()
-        return float(surprise) + DOUBT * np.log(temperature) ** 2
+        sure = probabilities(logits, temperature, binary).amax(1).clamp(1e-5, 1 - 1e-5)
+        cross_entropy = -(right * sure.log() + (1 - right) * (1 - sure).log()).sum()
+        return float(cross_entropy) + DOUBT * np.log(temperature) ** 2
 
     return round(_least(cost)[0], 4)
 

@@ -10,19 +10,19 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline.data import provenance
-from pipeline.data.examples import cache_folders
+from pipeline.data.examples import Examples, cache_folders
 from pipeline.data.images import Images
 from pipeline.data.pictures import Pictures
 from pipeline.data.selection import chosen_split
 from pipeline.data.splits import Located
 from pipeline.encoders.spec import Extraction, mismatch
 from pipeline.errors import MissingPicturesError, PipelineError, examples
-from pipeline.inference.answering import Voice, answer_texts, predict
+from pipeline.inference.answering import answer_texts, predict
 from pipeline.inference.predictor import TrainedRun
 from pipeline.priors import prior_class
 from pipeline.questions.dataset import DataSet
 from pipeline.questions.table import Split, distinct
-from pipeline.runs.folder import TRAINED_ON, Run
+from pipeline.runs.folder import TRAINED_ON, Run, SavedModel, is_finished
 from pipeline.runs.manifest import Manifest
 from pipeline.runs.weights import check_store
 from pipeline.scoring.accuracy import is_official, question_scores, summarize
@@ -50,7 +50,7 @@ class Answered:
 
     @property
     def rule(self) -> str | None:
-        return rule_for(self.model.members[0][0].manifest, self.split)
+        return rule_for(self.model.saved.first.manifest, self.split)
 
     @cached_property
     def scores(self) -> NDArray:
@@ -72,9 +72,9 @@ class Answered:
 class Evaluation(Answered):
     """From a run's stored features, which can be asked again."""
 
-    run: Run
+    run: SavedModel[Run]
     stores: list[FeatureStore]  # each member's
-    voices: list[Voice]
+    inputs: list[Examples]
 
 
 def rule_for(manifest: Manifest, split: Split) -> str | None:
@@ -83,43 +83,43 @@ def rule_for(manifest: Manifest, split: Split) -> str | None:
     return rule if rule != "auto" and (manifest.rule_forced or is_official(split)) else None
 
 
-def open_stores(run: Run, features: str | Sequence[str] | None) -> list[FeatureStore]:
+def open_stores(run: SavedModel[Run], features: str | Sequence[str] | None) -> list[FeatureStore]:
     """Each member's. Without `features`, they are the run's own."""
     named = [features] if isinstance(features, str) else list(features or ())
     if named:
         return stores_for(run, [FeatureStore.open(address) for address in dict.fromkeys(named)])
-    by_store = {member.store: member for member, _ in run.members}
+    by_store = {member.store: member for member in run.members}
     return stores_for(run, [member.open_store() for member in by_store.values()])
 
 
-def stores_for(run: Run | TrainedRun, opened: Sequence[FeatureStore]) -> list[FeatureStore]:
+def stores_for(run: SavedModel[Run], opened: Sequence[FeatureStore]) -> list[FeatureStore]:
     """For each member, the first that fits it."""
     stores = []
-    for member, _ in run.members:
+    for member in run.members:
         fitting = [s for s in opened if not mismatch(member.manifest.identity, s.identity)]
         if not fitting:
-            check_store(member, opened[-1])  # type: ignore[arg-type]
+            check_store(member, opened[-1])
         stores.append(fitting[0])
     return stores
 
 
-def voices_on(
+def inputs_on(
     model: TrainedRun,
     located: Located,
     stores: Sequence[FeatureStore],
     images: Images | None = None,
-) -> list[Voice]:
+) -> list[Examples]:
     """`images` gives the questions other pictures than their own."""
     images, sources = images or located.images, []
-    for (member, _), store in zip(model.members, stores, strict=True):
+    for member, store in zip(model.members, stores, strict=True):
         if store is not stores[0]:
             _require(store, images)
         sources.append((images, store, cache_folders(store, member.path)))
-    return model.voices(located.table, sources)
+    return model.inputs(located.table, sources)
 
 
 def evaluate_run(
-    run: Run,
+    run: SavedModel[Run],
     split: str | None,
     data: Any,
     features: str | Sequence[str] | None,
@@ -130,7 +130,7 @@ def evaluate_run(
     answer_keys: str | None = None,
 ) -> Evaluation:
     """Without a `split`: the file that `data` names, whole; or else val."""
-    model, stores = TrainedRun.of(run, device, trust_code), open_stores(run, features)
+    model, stores = TrainedRun(run, device, trust_code), open_stores(run, features)
     try:
         found, located, is_own = chosen_split(
             run, stores[0], split, data, columns, skip_missing, answer_keys
@@ -141,13 +141,11 @@ def evaluate_run(
     return evaluate_on(run, model, found, located, stores, is_own)
 
 
-def _extracting(run: Run) -> str | None:
+def _extracting(run: SavedModel[Run]) -> str | None:
     """A plain `extract` would use another encoder than the run's."""
-    if not isinstance(run.manifest.identity, Extraction):
+    if not isinstance(run.first.manifest.identity, Extraction):
         return "Import their features into the store"
-    by_store = {
-        member.store: member.path for member, _ in run.members if member.manifest.model.image
-    }
+    by_store = {member.store: member.path for member in run.members if member.manifest.model.image}
     paths = {f"new-{n}.zarr": path for n, path in enumerate(by_store.values(), 1)}
     commands = [quoted("--like", path, "--features", store) for store, path in paths.items()]
     steps = " and ".join(f"`pipeline extract --images DIR {command}`" for command in commands)
@@ -156,7 +154,7 @@ def _extracting(run: Run) -> str | None:
 
 
 def evaluate_on(
-    run: Run,
+    run: SavedModel[Run],
     model: TrainedRun,
     data: DataSet,
     located: Located,
@@ -164,29 +162,31 @@ def evaluate_on(
     is_own: bool = True,
 ) -> Evaluation:
     overlap, warnings = cautions(run, model, located, stores[0])
-    voices = voices_on(model, located, stores)
-    found = predict(voices, model.device, model.temperature)
-    answers = answer_texts(voices[0].examples, found.best)
+    inputs = inputs_on(model, located, stores)
+    found = predict(model.ensemble, inputs, model.device)
+    answers = answer_texts(inputs[0], found.best)
     parts = (located, answers, found.confidence, overlap, warnings)
-    return Evaluation(model, data, is_own, *parts, run, stores, voices)
+    return Evaluation(model, data, is_own, *parts, run, stores, inputs)
 
 
 def cautions(
-    run: Run | None, model: TrainedRun, located: Located, pictures: Pictures
+    run: SavedModel[Run] | None, model: TrainedRun, located: Located, pictures: Pictures
 ) -> tuple[provenance.Overlap | None, list[str]]:
     """What was trained on, and the warnings, which are said too. A pack has no `run`."""
     sizes, overlap, warnings = (len(located.split), len(located.images.keys)), None, []
     if run is not None:
-        overlap = provenance.overlap(run.tensors(TRAINED_ON)[0], located.table, located.images)
+        overlap = provenance.overlap(
+            run.first.tensors(TRAINED_ON)[0], located.table, located.images
+        )
         if note := provenance.overlap_note(overlap, *sizes, located.split.name):
             warnings.append(f"{run.path} was {note}")
-    if run is not None and not run.is_finished():
+    if run is not None and not is_finished(run):
         warnings.append(
-            f"{run.path} is unfinished: these are its best weights after {len(run.history())} "
-            "epochs. Repeat its training command to finish it."
+            f"{run.path} is unfinished: these are its best weights after "
+            f"{len(run.first.history())} epochs. Repeat its training command to finish it."
         )
     official = located.split.kind in ("vqa", "gqa") and located.split.answered
-    for prior in {prior_class(member.manifest.identity) for member, _ in model.members}:
+    for prior in {prior_class(member.manifest.identity) for member in model.members}:
         paths = (f"{pictures.index[name].origin}/{name}" for name in located.images.names)
         warnings += prior.warnings(paths, official)
     for warning in warnings:

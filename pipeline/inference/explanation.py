@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from pipeline.data.examples import Examples
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
-from pipeline.inference.answering import ABSENT, Scored, Voice, chances, not_finite
+from pipeline.inference.answering import Scored, not_finite
 from pipeline.inference.arguments import Picture, job_for
+from pipeline.models.ensemble import ABSENT, Ensemble
+from pipeline.models.interface import Model, Output
 from pipeline.pictures.images import BadImageError, picture_of
 from pipeline.pictures.sources import Reader, Source
 from pipeline.questions.tokens import tokenize
@@ -91,14 +94,14 @@ class Explanation(NamedTuple):
 
 
 def explanations(
-    scored: Scored, voices: Sequence[Voice], temperature: float, top: int
+    scored: Scored, model: Ensemble, examples: Examples, top: int
 ) -> Iterator[Explanation]:
     """The maps are those of the first model that has any."""
-    examples, logits = voices[0].examples, scored.logits.cpu()
+    logits = scored.logits.cpu()
     frozen, spec = examples.frozen, examples.frozen.manifest.identity
     if not logits.isfinite().all():
         raise not_finite()
-    probabilities = chances(logits, temperature, frozen.manifest.recipe.loss == "binary")
+    probabilities = model.probabilities(logits)
     ranked = logits.argsort(dim=1, descending=True, stable=True)[:, :top].tolist()
     shown = next((n for n, out in enumerate(scored.outputs) if out.attention is not None), 0)
     for at, choices in enumerate(examples.choices(scored.rows)):
@@ -114,7 +117,7 @@ def explanations(
             question,
             [Answer(answer=names[n], probability=float(probabilities[at, n])) for n in numbers],
             words,
-            *_maps(scored, voices, shown, at, len(words)),
+            *_maps(scored, scored.outputs[shown], model.members[shown], at, len(words)),
             frozen.unknown_words(question),
             unscored,
             spec=spec if isinstance(spec, Extraction) else None,
@@ -122,9 +125,8 @@ def explanations(
 
 
 def _maps(
-    scored: Scored, voices: Sequence[Voice], voice: int, at: int, words: int
+    scored: Scored, output: Output, model: Model, at: int, words: int
 ) -> tuple[NDArray | None, dict[str, NDArray] | None, NDArray | None]:
-    output, model = scored.outputs[voice], voices[voice].model
     grid, attention, by_scale, related = model.shape.grid or (-1, 1), None, None, None
     if output.attention is not None:
         attention = output.attention[at].float().cpu().numpy().reshape(grid)

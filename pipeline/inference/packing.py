@@ -8,7 +8,7 @@ from PIL import Image
 
 from pipeline.errors import PipelineError
 from pipeline.inference.predictor import TrainedRun
-from pipeline.runs.folder import Run
+from pipeline.runs.folder import Run, SavedModel
 from pipeline.runs.pack import read_pack, write_pack
 from pipeline.system.outputs import check_output, writing
 from pipeline.text.vocabulary import Vocabulary
@@ -19,18 +19,20 @@ QUESTIONS, WORDS = 12, 8
 NEW_WORD = "marzipans"  # as a word and as a choice, it takes the paths for what was never trained
 
 
-def make_pack(run: Run, path: Path, device: torch.device, trust_code: bool = False) -> int:
+def make_pack(
+    run: SavedModel[Run], path: Path, device: torch.device, trust_code: bool = False
+) -> int:
     """Return the number of questions on which it was checked."""
     check_output(path, SUBJECT)
-    original = TrainedRun.of(run, device, trust_code)
+    original = TrainedRun(run, device, trust_code)
     questions, choices = _probes(original.vocabulary)
     with writing(path, SUBJECT) as partial:
         write_pack(run, partial)
         expected = _probabilities(original, questions, choices)
         del original
         # Copied, since Windows cannot rename a file that is mapped.
-        members, temperature = read_pack(partial, mapped=False)
-        found = _probabilities(TrainedRun(members, device, temperature, True), questions, choices)
+        packed = TrainedRun(read_pack(partial, mapped=False), device, trust_code=True)
+        found = _probabilities(packed, questions, choices)
         gap = max(abs(expected.get(key, 0) - found.get(key, 0)) for key in expected | found)
         if not gap <= TOLERANCE:
             raise PipelineError(

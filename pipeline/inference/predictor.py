@@ -14,18 +14,19 @@ from numpy.typing import NDArray
 
 from pipeline.data.examples import Examples
 from pipeline.data.frozen import Frozen
-from pipeline.data.images import Encoded, Images, Source
+from pipeline.data.images import Encoded, FeatureSource, Images
 from pipeline.encoders.encoder import Encoder
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
 from pipeline.inference import arguments
-from pipeline.inference.answering import Voice, batch_limits, plan_for, score_batches
+from pipeline.inference.answering import batch_limits, plan_for, score_batches
 from pipeline.inference.arguments import Choices, Picture, Question
 from pipeline.inference.encoding import Features, encode_pictures
 from pipeline.inference.explanation import Answer, Explanation, explanations
+from pipeline.models.ensemble import Ensemble
 from pipeline.pictures.decoding import Job
 from pipeline.questions.table import TEXTS
-from pipeline.runs.folder import Run, Saved
+from pipeline.runs.folder import Saved, SavedModel, open_run
 from pipeline.runs.pack import read_pack
 from pipeline.runs.trust import require_trust
 from pipeline.runs.weights import backbone_weights, best_model
@@ -39,52 +40,37 @@ class TrainedRun:
     """A run's best model, or a weighted sum of several. It needs nothing outside the run."""
 
     def __init__(
-        self,
-        members: Sequence[tuple[Saved, float]],
-        device: torch.device,
-        temperature: float | None = None,
-        trust_code: bool = False,
+        self, saved: SavedModel[Saved], device: torch.device, trust_code: bool = False
     ) -> None:
-        """Without a `temperature`, that of the first member calibrates the probabilities."""
-        self.members, self.device = members, device
-        for run, _ in members:
+        self.saved, self.members, self.device = saved, saved.members, device
+        for run in saved.members:
             require_trust(run.path, run.manifest.model.model, trust_code)
-        self.models, temperatures = zip(
-            *(best_model(run, device) for run, _ in members), strict=True
-        )
+        models, temperatures = zip(*(best_model(run, device) for run in saved.members), strict=True)
         # Training fits one on val. A run that trained on val, or is of format 1 or 2, has none.
-        self.calibrated = bool(temperature or temperatures[0])
-        self.temperature: float = temperature or temperatures[0] or 1.0
+        temperature = saved.temperature or temperatures[0]
+        binary = saved.first.manifest.recipe.loss == "binary"
+        self.ensemble = Ensemble(models, saved.weights, temperature, binary)
         shared: dict[str, Any] = {}
-        self.frozen = [Frozen(run, device, shared) for run, _ in members]
-        self.network, self.vocabulary = self.models[0], self.frozen[0].vocabulary
+        self.frozen = [Frozen(run, device, shared) for run in saved.members]
+        self.vocabulary, self.calibrated = self.frozen[0].vocabulary, self.ensemble.calibrated
 
-    @classmethod
-    def of(cls, run: Run, device: torch.device, trust_code: bool = False) -> "TrainedRun":
-        return cls(
-            run.members, device, run.average.temperature if run.average else None, trust_code
-        )
-
-    def voices(
-        self, table: pa.Table, sources: Sequence[tuple[Images, Source, Sequence[Path]]]
-    ) -> list[Voice]:
+    def inputs(
+        self, table: pa.Table, sources: Sequence[tuple[Images, FeatureSource, Sequence[Path]]]
+    ) -> list[Examples]:
         """`sources` has each member's pictures, their features, and its folders for caches."""
-        parts = zip(self.models, self.frozen, self.members, sources, strict=True)
-        voices: list[Voice] = []
-        for model, frozen, (_, weight), (images, source, folders) in parts:
-            like = [voice.examples for voice in voices]
-            voices.append(
-                Voice(model, Examples(table, images, source, frozen, folders, like), weight)
-            )
-        return voices
+        inputs: list[Examples] = []
+        for frozen, (images, source, folders) in zip(self.frozen, sources, strict=True):
+            inputs.append(Examples(table, images, source, frozen, folders, inputs))
+        return inputs
 
-    def explain_rows(self, voices: Sequence[Voice], rows: NDArray, top: int) -> list[Explanation]:
-        explained: dict[int, Explanation] = {}
-        with closing(
-            score_batches(voices, self.device, plan_for(voices, self.device, rows))
-        ) as all_:
-            for scored in all_:
-                found = explanations(scored, voices, self.temperature, top)
+    def explain_rows(
+        self, inputs: Sequence[Examples], rows: NDArray, top: int
+    ) -> list[Explanation]:
+        model, explained = self.ensemble, dict[int, Explanation]()
+        plan = plan_for(model, inputs[0], self.device, rows)
+        with closing(score_batches(model, inputs, self.device, plan)) as batches:
+            for scored in batches:
+                found = explanations(scored, model, inputs[0], top)
                 explained |= zip(scored.rows.tolist(), found, strict=True)
         return [explained[row]._replace(calibrated=self.calibrated) for row in rows.tolist()]
 
@@ -92,7 +78,7 @@ class TrainedRun:
     def specs(self) -> list[Extraction]:
         """The members' distinct encoders."""
         found: list[Extraction] = []
-        for run, _ in self.members:
+        for run in self.members:
             if not isinstance(spec := run.manifest.identity, Extraction):
                 raise PipelineError(
                     f"{run.path} was trained on imported features, so it has no network to see a "
@@ -104,7 +90,7 @@ class TrainedRun:
     @cached_property
     def encoders(self) -> list[Encoder | None]:
         """One for each of `specs`; None where no member looks at the picture."""
-        looking = [run for run, _ in self.members if run.manifest.model.image]
+        looking = [run for run in self.members if run.manifest.model.image]
         users = ([run for run in looking if run.manifest.identity == spec] for spec in self.specs)
         return [
             Encoder(spec, backbone_weights(runs[0]), self.device) if runs else None
@@ -123,11 +109,11 @@ class TrainedRun:
         images, sources = Images.of(keys, keys, np.arange(len(keys))), []
         texts, choices = zip(*(question for _, question in asked), strict=True)
         table = pa.table({"question": texts, "choices": pa.array(choices, TEXTS)})
-        for run, _ in self.members:
+        for run in self.members:
             at = self.specs.index(run.manifest.identity)  # type: ignore[arg-type]
             sources.append((images, Encoded({str(id(f)): f[at] for f, _ in asked}), ()))
         with silenced():
-            return self.explain_rows(self.voices(table, sources), np.arange(len(keys)), top)
+            return self.explain_rows(self.inputs(table, sources), np.arange(len(keys)), top)
 
     def answer_by_picture(
         self, pictures: Sequence[Job], questions: Iterable[Iterable[tuple[Key, Question]]], top: int
@@ -136,7 +122,7 @@ class TrainedRun:
 
         `questions` has each picture's in turn, under the keys that their answers come back with.
         """
-        most_questions, most_pictures = min(batch_limits(m, self.device) for m in self.models)
+        most_questions, most_pictures = batch_limits(self.ensemble, self.device)
         if self.device.type == "cpu":  # the encoder's threads work only a few batches ahead
             most_pictures = min(most_pictures, 4 * torch.get_num_threads())
         keys, held = list[Key](), list[tuple[Features, Question]]()
@@ -261,7 +247,5 @@ def load_run(
     path: str | os.PathLike[str], device: str = "auto", trust_code: bool = False
 ) -> TrainedRun:
     """From a run's folder, or from the file that `pack` wrote."""
-    if not Path(path).is_file():
-        return TrainedRun.of(Run(Path(path)), choose_device(device), trust_code)
-    members, temperature = read_pack(Path(path))
-    return TrainedRun(members, choose_device(device), temperature, trust_code)
+    saved = read_pack(Path(path)) if Path(path).is_file() else open_run(Path(path))
+    return TrainedRun(saved, choose_device(device), trust_code)

@@ -16,7 +16,7 @@ from pipeline.errors import MissingPicturesError, PipelineError, examples
 from pipeline.inference.evaluation import Answered, cautions
 from pipeline.inference.predictor import TrainedRun, load_run
 from pipeline.pictures.decoding import Job
-from pipeline.runs.folder import Run
+from pipeline.runs.folder import Run, SavedModel, open_run
 from pipeline.runs.pack import LOST_WORDS, Packed
 from pipeline.store.origins import Entry
 from pipeline.system.console import Progress, say, silenced
@@ -33,12 +33,12 @@ def evaluate_pictures(
     trust_code: bool,
     answer_keys: str | None = None,
 ) -> Answered:
-    run = None if path.is_file() else Run(path)
+    run = None if path.is_file() else open_run(path)
     model, pictures = load_run(path, str(device), trust_code), Folders(images)
     rules = model.specs[0].pixel_rules
     try:
         if run is None:
-            found = find_questions(model.members[0][0], pictures, data, columns, answer_keys)
+            found = find_questions(model.saved.first, pictures, data, columns, answer_keys)
             chosen, is_own = found.choose(split), False
             pictures.keep_asked(found, [chosen.name])
             pictures.identify({}, rules)
@@ -49,20 +49,20 @@ def evaluate_pictures(
             found, located, is_own = chosen_split(
                 run, pictures, split, data, columns, skip_missing, answer_keys
             )
-            skip_missing = skip_missing or run.manifest.division.skip_missing
+            skip_missing = skip_missing or run.first.manifest.division.skip_missing
     except MissingPicturesError as error:
         error.mend = "Give --images once for each of their folders"
         raise
     located, answers, confidence = _answer(model, located, pictures, skip_missing)
     overlap, warnings = cautions(run, model, located, pictures)
-    if any(isinstance(saved, Packed) and saved.has_lost_words for saved, _ in model.members):
+    if any(isinstance(saved, Packed) and saved.has_lost_words for saved in model.members):
         warnings.append(f"{path} {LOST_WORDS}")
     return Answered(model, found, is_own, located, answers, np.array(confidence), overlap, warnings)
 
 
-def _known(run: Run) -> Mapping[str, Entry]:
+def _known(run: SavedModel[Run]) -> Mapping[str, Entry]:
     with suppress(PipelineError), silenced():
-        return run.open_store().index
+        return run.first.open_store().index
     return {}
 
 

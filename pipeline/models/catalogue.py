@@ -53,4 +53,4 @@ def check_arguments(settings: ModelSettings) -> None:
 
 def build_model(settings: ModelSettings, shape: Shape) -> Model:
     model = model_class(settings.model)(settings, shape, **settings.arguments)
-    return WithPriors(model, shape) if shape.priors and settings.model != "light" else model
+    return WithPriors(model, shape) if shape.priors and "priors" not in model.inputs else model

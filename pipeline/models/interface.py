@@ -1,7 +1,7 @@
 """What a model is given, and what it returns. docs/models.md describes this for users."""
 
 from collections.abc import Callable, Iterable
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,8 @@ from pipeline.models.grouping import Grouping, Words
 from pipeline.settings import ModelSettings
 from pipeline.store.coding import Coded
 from pipeline.system.prefetch import map_tensors
+
+Input = Literal["word_vectors", "sentences", "features", "priors"]
 
 
 class Shape(NamedTuple):
@@ -83,9 +85,24 @@ class WordVectors(nn.Embedding):
         return w if words.unseen is None else w + words.unseen
 
 
+class TrainingDefaults(NamedTuple):
+    """What a model's derived settings start from. training/defaults.py scales them by the data."""
+
+    classifier_width: int = 1024
+    batch_factor: int = 1  # a batch has about this times the square root of the questions
+    dropout: float = 0.3  # on small data
+    inner_rate: float = 0.2  # on small data
+    questions_per_thread: int = 0  # where steps are so small that threads wait for each other
+
+
 class Model(nn.Module):
     """A subclass builds its layers in `__init__`, and defines `forward`. The rest is optional."""
 
+    #: What it takes, beside its questions' words. Only that is prepared and saved:
+    #: pretrained `word_vectors`, or else a frozen encoder's `sentences`; `features`; `priors`.
+    #: Priors that it does not take are added to its logits.
+    inputs: ClassVar[tuple[Input, ...]] = ("word_vectors", "features")
+    defaults: ClassVar[TrainingDefaults] = TrainingDefaults()
     #: Which of the built-in model settings it reads. Any other is refused.
     reads: ClassVar[tuple[str, ...]] = ("dropout",)
     #: Whether a step has fixed shapes, never waits for the host, and so can be a CUDA graph.
@@ -94,6 +111,10 @@ class Model(nn.Module):
     def __init__(self, settings: ModelSettings, shape: Shape) -> None:
         super().__init__()
         self.settings, self.shape = settings, shape
+
+    @classmethod
+    def reads_features(cls, settings: ModelSettings) -> bool:
+        return "features" in cls.inputs and settings.image
 
     def forward(self, batch: Batch) -> Output | Tensor:
         """The logits (B, answers), alone or with what explains them."""

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from pipeline.models.classifier import AnswerVectors, classify
 from pipeline.models.glimpses import Glimpses
-from pipeline.models.interface import Batch, Model, Output, Shape, Start
+from pipeline.models.interface import Batch, Model, Output, Shape, Start, TrainingDefaults
 from pipeline.models.priors import Trust
 from pipeline.models.top_down import GatedTanh
 from pipeline.settings import ModelSettings
@@ -49,9 +49,13 @@ class Standard(nn.Module):
 
 
 class LightModel(Model):
+    inputs = ("sentences", "features", "priors")
+    defaults = TrainingDefaults(
+        512, batch_factor=2, dropout=0.4, inner_rate=1, questions_per_thread=128
+    )
     reads = (
         *("image", "dropout", "feature_noise", "classifier_width", "answer_vectors"),
-        *("word_dropout", "sentence_encoder", "glimpses"),
+        *("word_dropout", "glimpses"),
     )
 
     def __init__(self, settings: ModelSettings, shape: Shape) -> None:
@@ -77,6 +81,11 @@ class LightModel(Model):
             self.locations = Standard(shape.channels)
             self.glimpses = Glimpses(shape.channels, self.grid, shape.sentence_units, HIDDEN)
         self.trust = Trust(HIDDEN, shape) if shape.priors else None
+
+    @classmethod
+    def reads_features(cls, settings: ModelSettings) -> bool:
+        """Without glimpses, the summary that comes with a prior is all that it needs."""
+        return settings.image and (settings.glimpses or not settings.prior)
 
     def prepare(self, start: Start) -> None:
         self.output.bias.copy_(start.answer_bias)

@@ -13,7 +13,7 @@ from pipeline.questions.memory import saved_rows
 from pipeline.report import analysis, baselines, confidence
 from pipeline.report.gallery import gallery
 from pipeline.report.page import is_earlier_report, render
-from pipeline.runs.folder import Run
+from pipeline.runs.folder import Run, SavedModel, open_run
 from pipeline.system.console import say, silenced
 from pipeline.system.devices import borrowed, claim_device
 from pipeline.system.outputs import check_output, writing
@@ -39,7 +39,7 @@ def report(
     device: str = "auto",
 ) -> dict[str, Any]:
     """Write the page, and return what `--json` prints."""
-    opened = [Run(Path(path)) for path in addresses(runs) or [DEFAULT_RUN]]
+    opened = [open_run(Path(path)) for path in addresses(runs) or [DEFAULT_RUN]]
     _checked_path(opened, output)
     if images is not None and not Path(images).exists():
         raise PipelineError(f"There is no {images}. Give --images the folder of the pictures.")
@@ -84,7 +84,7 @@ def write_report(
     return result
 
 
-def _checked_path(runs: Sequence[Run], output: PathLike | None) -> Path:
+def _checked_path(runs: Sequence[SavedModel[Run]], output: PathLike | None) -> Path:
     usual = runs[0].path / ("report.html" if len(runs) == 1 else "comparison.html")
     path = Path(output) if output else usual
     if output or not is_earlier_report(path):
@@ -98,13 +98,13 @@ def _checked_path(runs: Sequence[Run], output: PathLike | None) -> Path:
 
 
 def _question_only(done: Evaluation, features: Sequence[str]) -> Evaluation | None:
-    if not done.run.manifest.model.image:
+    if not done.run.first.manifest.model.image:
         return None
     store = done.stores[0]
     with suppress(PipelineError):  # the store that is scored need not hold the training pictures
-        store = done.run.open_store() if features else store
-    run = question_only(done.run, done.model.device, store)
+        store = done.run.first.open_store() if features else store
+    run = open_run(question_only(done.run, done.model.device, store))
     with silenced():
-        model = TrainedRun.of(run, done.model.device)
+        model = TrainedRun(run, done.model.device)
         stores = stores_for(run, done.stores)
         return evaluate_on(run, model, done.data, done.located, stores, done.is_own)

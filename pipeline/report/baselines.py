@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.inference.answering import answer_texts, predict
-from pipeline.inference.evaluation import Evaluation, voices_on
+from pipeline.inference.evaluation import Evaluation, inputs_on
 from pipeline.priors import prior_class
 from pipeline.questions.table import distinct, flat_answers
 from pipeline.report.analysis import beside
@@ -30,7 +30,7 @@ def figures(done: Evaluation, blind: Evaluation | None) -> dict[str, Any]:
 
 def _offered(done: Evaluation) -> dict[int, list[str]]:
     """The choices, by row, of the questions that have any."""
-    examples = done.voices[0].examples
+    examples = done.inputs[0]
     rows = np.flatnonzero(examples.has_choices)
     return dict(zip(rows.tolist(), examples.choices(rows), strict=True))
 
@@ -71,7 +71,7 @@ def _best_possible(done: Evaluation) -> list[str]:
 def _scores_any_choice(done: Evaluation) -> bool:
     return all(
         has.priors or (has.model.answer_vectors and (has.sentence_units or has.has_pieces))
-        for has in (run.manifest for run, _ in done.model.members)
+        for has in (run.manifest for run in done.model.members)
     )
 
 
@@ -84,11 +84,11 @@ def _with_other_images(done: Evaluation) -> dict[str, Any]:
     other = np.empty_like(order)
     other[order] = np.roll(order, 1)  # one cycle, so no image keeps its own questions
     rows: NDArray = np.arange(len(done.split))
-    if any(prior_class(m.manifest.identity).question_gflop for m, _ in done.run.members):
+    if any(prior_class(m.manifest.identity).question_gflop for m in done.run.members):
         rows = np.sort(random.permutation(rows)[:BLIP_SAMPLE])
     located = done.located.take(rows)
     swapped = replace(images, of_question=other[images.of_question]).take(rows)
-    voices = voices_on(done.model, located, done.stores, swapped)
-    answers = answer_texts(voices[0].examples, predict(voices, done.model.device).best)
+    inputs = inputs_on(done.model, located, done.stores, swapped)
+    answers = answer_texts(inputs[0], predict(done.model.ensemble, inputs, done.model.device).best)
     overall = summarize(located.split, answers, done.rule)["overall"]
     return {"other_image": overall, "other_image_questions": len(rows)}

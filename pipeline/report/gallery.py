@@ -33,7 +33,7 @@ def gallery(done: Evaluation, folder: Path | None) -> list[dict[str, Any]]:
     by_picture = rows[np.argsort(image_of[rows], kind="stable")]
     for some in np.array_split(by_picture, -(-len(rows) // TOGETHER)):
         records = done.split.table.take(some).to_pylist()
-        explained = done.model.explain_rows(done.voices, some, 1)
+        explained = done.model.explain_rows(done.inputs, some, 1)
         for row, record, explanation in zip(some, records, explained, strict=True):
             picture, heat = thumbnail(image_of[row]), None
             if picture is not None and explanation.attention is not None:

@@ -67,10 +67,10 @@ def render(
     done = evaluations[0]
     tables = _tables(result, done)
     settings = {
-        f"{run.path.name}, with weight {weight:g}" if done.run.average else "": flat(
+        f"{run.path.name}, with weight {weight:g}" if done.run.question_only else "": flat(
             run.manifest.model, run.manifest.recipe, run.manifest.tuning
         )
-        for run, weight in done.run.members
+        for run, weight in zip(done.run.members, done.run.weights, strict=True)
     }
     return templates.get_template("report.html").render(
         result | {"rule": rule_in_words(result["rule"]), "notes": left_out_notes(result)},
@@ -80,7 +80,7 @@ def render(
         figure=_figure(done),
         settings=settings,
         gradient=GRADIENT,
-        looks=done.run.manifest.model.image,
+        looks=done.run.first.manifest.model.image,
         why_no_baseline=why_no_baseline,
     )
 
@@ -127,7 +127,7 @@ def _tables(result: dict[str, Any], done: Evaluation) -> dict[str, Table]:
 
 
 def _charts(tables: dict[str, Table], evaluations: Sequence[Evaluation]) -> dict[str, Any]:
-    histories = {str(run.path): run.history() for e in evaluations for run, _ in e.run.members}
+    histories = {str(run.path): run.history() for e in evaluations for run in e.run.members}
     curves = {
         key: {
             name: [(epoch["epoch"], epoch[key]) for epoch in history if epoch[key] is not None]

@@ -3,15 +3,17 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import msgspec
 from safetensors import SafetensorError, safe_open
 
 from pipeline.errors import PipelineError, examples
-from pipeline.runs.manifest import Average, Manifest, checksum, decode, encode
+from pipeline.runs.manifest import Blend, Manifest, decode, encode
 from pipeline.system.files import write_json
+from pipeline.system.hashes import json_hash
 from pipeline.system.signals import uninterrupted
 
 if TYPE_CHECKING:
@@ -71,31 +73,25 @@ class Saved(Protocol):
 
 
 class Run:
-    """For a run of `fit`, the manifest and the files are those of its first member."""
+    """One model's folder. `open_run` also takes that of `fit`."""
 
     def __init__(self, path: Path) -> None:
-        self.path = self.home = path
-        found = read_manifest(path)
-        self.average: Average | None = None
-        self.members: Sequence[tuple[Run, float]] = [(self, 1.0)]
-        if isinstance(found, Average):
-            self.average = found
-            self.members = [
-                (_member(path, found, name), found.members[name]) for name in found.members
-            ]
-            self.home, found = self.members[0][0].home, self.members[0][0].manifest
-        self.manifest: Manifest = found
+        if not isinstance(found := read_manifest(path), Manifest):
+            raise PipelineError(
+                f"{path} is a run of `pipeline fit`. Use that, or choose another --run."
+            )
+        self.path, self.manifest = path, found
 
     @property
     def data(self) -> list[tuple[str, Path]]:
         """The run's own questions, for `find_data`. Empty, to search, if they have gone."""
-        given = [(split, link.follow(self.home)) for split, link in self.manifest.data]
+        given = [(split, link.follow(self.path)) for split, link in self.manifest.data]
         return given if all(path.exists() for _, path in given) else []
 
     @property
     def store(self) -> str:
         store = self.manifest.store
-        return store if isinstance(store, str) else str(store.follow(self.home))
+        return store if isinstance(store, str) else str(store.follow(self.path))
 
     def open_store(self) -> "FeatureStore":
         from pipeline.runs.stores import own_store
@@ -103,15 +99,15 @@ class Run:
         return own_store(self)
 
     def has(self, name: str) -> bool:
-        return (self.home / name).exists()
+        return (self.path / name).exists()
 
     def tensors(self, name: str) -> tuple[dict[str, Any], str]:
         from pipeline.system.tensors import checked_tensors, load_tensors
 
-        file, manifest = self.home / name, self.manifest
+        file, manifest = self.path / name, self.manifest
         if name == BEST and not any(map(self.has, (BEST, METRICS))):
             raise PipelineError(
-                f"{self.home} has not finished an epoch yet. Repeat its training command."
+                f"{self.path} has not finished an epoch yet. Repeat its training command."
             )
         if name in (BACKBONE, TEXT):
             text = getattr(manifest.identity, "text", None)
@@ -120,10 +116,10 @@ class Run:
         return load_tensors(file, REPEAT, mapped=name not in (BEST, LAST))
 
     def vocabulary(self) -> dict[str, list[str]]:
-        file = self.home / VOCABULARY
+        file = self.path / VOCABULARY
         try:
             described = json.loads(file.read_bytes())
-            if self.manifest.vocabulary_hash not in (None, checksum(described)):
+            if self.manifest.vocabulary_hash not in (None, json_hash(described)):
                 raise ValueError("it fails its checksum")
             return {key: described[key] for key in ("words", "answers")}
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
@@ -137,18 +133,48 @@ class Run:
             return msgspec.json.decode(self.tensors(LAST)[1], type=Position).history
         epochs: list[dict[str, Any]] = []
         with suppress(OSError, ValueError, RecursionError):
-            epochs.extend(map(json.loads, (self.home / METRICS).read_bytes().splitlines()))
+            epochs.extend(map(json.loads, (self.path / METRICS).read_bytes().splitlines()))
         return epochs
 
     def is_finished(self) -> bool:
-        return all(
-            Position(run.history()).finished(recipe.epochs, recipe.patience)
-            for run, _ in self.members
-            for recipe in [run.manifest.recipe]
-        )
+        recipe = self.manifest.recipe
+        return Position(self.history()).finished(recipe.epochs, recipe.patience)
 
 
-def read_manifest(path: Path) -> Manifest | Average:
+Member = TypeVar("Member", bound=Saved, covariant=True)
+
+
+@dataclass(frozen=True)
+class SavedModel(Generic[Member]):
+    """What --run names: one model's folder, the candidates that `fit` kept, or a pack of either."""
+
+    path: Path
+    members: Sequence[Member]
+    weights: Sequence[float] = (1.0,)
+    temperature: float | None = None  # of their sum; a single model has its own
+    question_only: Path | None = None  # the baseline that `fit` trained
+
+    @property
+    def first(self) -> Member:
+        """Every member has the same data, splits and answers, so this one can speak for them."""
+        return self.members[0]
+
+
+def open_run(path: Path) -> SavedModel[Run]:
+    if isinstance(found := read_manifest(path), Manifest):
+        return SavedModel(path, [Run(path)])
+    members, weights = (
+        [_member(path, found, name) for name in found.members],
+        found.members.values(),
+    )
+    return SavedModel(path, members, [*weights], found.temperature, path / found.question_only)
+
+
+def is_finished(run: SavedModel[Run]) -> bool:
+    return all(member.is_finished() for member in run.members)
+
+
+def read_manifest(path: Path) -> Manifest | Blend:
     if not is_run(path):
         raise PipelineError(_no_run(path))
     try:
@@ -157,11 +183,11 @@ def read_manifest(path: Path) -> Manifest | Average:
         raise PipelineError(f"{path / MANIFEST} is damaged ({error}). {RESTORE}") from None
 
 
-def _member(path: Path, average: Average, name: str) -> Run:
+def _member(path: Path, blend: Blend, name: str) -> Run:
     """Its share and the temperature hold only for the weights that they were fitted to."""
     if not is_run(path / name):
         raise PipelineError(f"{path} has lost {path / name}. {REFIT}")
-    if (stamp := weights_stamp(path / name)) and stamp != average.stamps.get(name, stamp):
+    if (stamp := weights_stamp(path / name)) and stamp != blend.stamps.get(name, stamp):
         raise PipelineError(f"{path} is unfinished: {path / name} has trained on since. {REFIT}")
     return Run(path / name)
 
@@ -194,5 +220,5 @@ def _no_run(path: Path) -> str:
     )
 
 
-def write_manifest(path: Path, manifest: Manifest | Average) -> None:
+def write_manifest(path: Path, manifest: Manifest | Blend) -> None:
     write_json(path / MANIFEST, encode(manifest))

@@ -6,14 +6,13 @@ from typing import Any, Literal
 
 import msgspec
 
-from pipeline.encoders.spec import Identity, migrated
+from pipeline.encoders.spec import Identity
 from pipeline.errors import PipelineError
-from pipeline.questions.choices import EARLIER
+from pipeline.runs.migrations import to_format_4
 from pipeline.settings import AttentionSettings, ModelSettings, Recipe
 from pipeline.system.files import from_printable, printable, relative_path
 from pipeline.system.hashes import json_hash
 
-checksum = json_hash
 FORMAT = 4
 
 
@@ -78,7 +77,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     store: Link | str  # a string is an object storage address
 
 
-class Average(msgspec.Struct, frozen=True, kw_only=True):
+class Blend(msgspec.Struct, frozen=True, kw_only=True):
     """A run of `fit`: the weighted sum of the logits of ordinary runs in its folder."""
 
     format: int = FORMAT
@@ -88,42 +87,21 @@ class Average(msgspec.Struct, frozen=True, kw_only=True):
     stamps: dict[str, str] = {}  # each member's weights as they were blended; format 3 has none
 
 
-def encode(manifest: Manifest | Average) -> dict[str, Any]:
+def encode(manifest: Manifest | Blend) -> dict[str, Any]:
     described = msgspec.to_builtins(manifest)
     return described | {"checksum": json_hash(described)}
 
 
-def decode(described: dict[str, Any], path: Path) -> Manifest | Average:
+def decode(described: dict[str, Any], path: Path) -> Manifest | Blend:
     """Raises ValueError, KeyError or TypeError if it is damaged."""
     if described["format"] > FORMAT:
         raise PipelineError(
             f"{path} has run format {described['format']}, and this release reads up to "
             f"{FORMAT}. Upgrade vqa-pipeline."
         )
-    if described["format"] >= 3 or "checksum" in described:
-        if described.pop("checksum") != json_hash(described):
-            raise ValueError("it fails its checksum")
-    else:
-        described = _to_format_3(described)
-    if "members" in described:
-        return msgspec.convert(described, Average)
-    if described["format"] == 3:
-        described = described | {"format": FORMAT, "answer_keys": EARLIER}
+    is_checked = described["format"] >= 3 or "checksum" in described
+    if is_checked and described.pop("checksum") != json_hash(described):
+        raise ValueError("it fails its checksum")
+    if "members" in (described := to_format_4(described)):
+        return msgspec.convert(described, Blend)
     return msgspec.convert(described, Manifest)
-
-
-def _to_format_3(old: dict[str, Any]) -> dict[str, Any]:
-    model, recipe = old["model"] | {"prior": False}, old["recipe"]
-    if old["format"] == 1:  # it lacks these, and was trained as with these values
-        model |= {"answer_vectors": False, "word_dropout": 0.0}
-        recipe |= {"inner_rate": 1.0}
-    if "rule" not in old["requested"]:
-        recipe |= {"rule": "auto"}
-    return old | {
-        "format": 3,
-        "model": model,
-        "recipe": recipe,
-        "identity": migrated(old["identity"]),
-        "data": [("", old["data"])],
-        "division": {"by": "name"},
-    }

@@ -12,7 +12,17 @@ from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
 from pipeline.questions.choices import EARLIER
 from pipeline.runs import manifest as manifests
-from pipeline.runs.folder import BACKBONE, BEST, PIECES, PRIOR, SENTENCES, TEXT, WORD_VECTORS, Run
+from pipeline.runs.folder import (
+    BACKBONE,
+    BEST,
+    PIECES,
+    PRIOR,
+    SENTENCES,
+    TEXT,
+    WORD_VECTORS,
+    Run,
+    SavedModel,
+)
 from pipeline.runs.manifest import Division, Manifest
 from pipeline.system.console import say
 from pipeline.system.signals import uninterrupted
@@ -77,8 +87,7 @@ class Packed:
         return not any(self._member.vocabulary["words"])
 
 
-def read_pack(path: Path, mapped: bool = True) -> tuple[list[tuple[Packed, float]], float | None]:
-    """The members with their weights, and the temperature of their sum."""
+def read_pack(path: Path, mapped: bool = True) -> SavedModel[Packed]:
     try:
         with uninterrupted(), safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -88,19 +97,19 @@ def read_pack(path: Path, mapped: bool = True) -> tuple[list[tuple[Packed, float
         if heading["format"] > FORMAT:
             raise PipelineError(f"{path} was packed by a later release. Upgrade vqa-pipeline.")
         tensors, contents = load_tensors(path, MEND, mapped)[0], msgspec.convert(heading, Contents)
-        members = [(Packed(path, member, tensors), member.weight) for member in contents.members]
+        members = [Packed(path, member, tensors) for member in contents.members]
     except (SafetensorError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise PipelineError(
             f"{path} is not a pack, or is damaged or cut short. {MEND} For a run, give its folder."
         ) from None
-    if any(packed.has_lost_words for packed, _ in members):
+    if any(packed.has_lost_words for packed in members):
         say(f"WARNING: {path} {LOST_WORDS}")
-    return members, contents.temperature
+    return SavedModel(path, members, [m.weight for m in contents.members], contents.temperature)
 
 
-def write_pack(run: Run, path: Path) -> None:
+def write_pack(run: SavedModel[Run], path: Path) -> None:
     tensors, members, prefixes = Tensors(), [], dict[str, str]()
-    for member, weight in run.members:
+    for member, weight in zip(run.members, run.weights, strict=True):
         described, files = manifests.encode(_anonymous(member)), {}
         for name, (part, note) in _needed(member).items():
             # Members often have one encoder, which is then kept once.
@@ -108,7 +117,7 @@ def write_pack(run: Run, path: Path) -> None:
             tensors |= prefixed(prefix, part)
             files[name] = (prefix, note)
         members.append(Member(described, weight, member.vocabulary(), files))
-    contents = Contents(KIND, FORMAT, run.average.temperature if run.average else None, members)
+    contents = Contents(KIND, FORMAT, run.temperature, members)
     write_tensors(path, tensors, json.dumps(msgspec.to_builtins(contents)))
 
 

@@ -46,7 +46,7 @@ def keep_pictures(run: Path, index: Mapping[str, Entry]) -> None:
 
 
 def own_store(run: Run) -> FeatureStore:
-    home, has = run.home.absolute(), run.manifest
+    home, has = run.path.absolute(), run.manifest
     is_candidate = home.parent.name == CANDIDATES
     if isinstance(has.identity, Extraction) and not is_store(open_folder(run.store)):
         again = quoted("--like", run.path, "--features", run.store)

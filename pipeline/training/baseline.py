@@ -1,10 +1,12 @@
 """The same model without the picture: what a run must beat for the picture to have counted."""
 
+from pathlib import Path
+
 import torch
 
 from pipeline.data.splits import Splits
 from pipeline.questions.discovery import find_data
-from pipeline.runs.folder import Run, is_run
+from pipeline.runs.folder import Run, SavedModel, is_run
 from pipeline.settings import FIELDS, MODELS, Asked, flat
 from pipeline.store.reader import FeatureStore
 from pipeline.system.console import say, silenced
@@ -23,15 +25,15 @@ def blind(asked: Asked) -> Asked:
     return Asked(given | {"image": False, "prior": False}).loosened()
 
 
-def question_only(run: Run, device: torch.device, store: FeatureStore | None = None) -> Run:
+def question_only(
+    saved: SavedModel[Run], device: torch.device, store: FeatureStore | None = None
+) -> Path:
     """It is trained once, into the run's folder. That needs the run's own data and store."""
-    manifest, path = run.manifest, run.path / QUESTION_ONLY
-    if not manifest.model.image:
-        return run
-    if run.average is not None:
-        return Run(run.path / run.average.question_only)
+    run, manifest, path = saved.first, saved.first.manifest, saved.path / QUESTION_ONLY
+    if saved.question_only is not None:
+        return saved.question_only
     if is_run(path) and Run(path).is_finished():
-        return Run(path)
+        return path
     has = flat(manifest.model, manifest.recipe)
     # It stops by its own val score, so that it is as strong as it can be.
     kept = {*manifest.requested, "model"} - {"epochs", "patience"}
@@ -45,4 +47,4 @@ def question_only(run: Run, device: torch.device, store: FeatureStore | None = N
         splits = Splits(data, store, manifest.recipe.splits, manifest.division)
         check_data(run, splits)
         train_job(Job(path, asked, splits), Ranks(device))
-    return Run(path)
+    return path

@@ -13,7 +13,6 @@ from pipeline.settings import FIELDS, Asked, AttentionSettings, ModelSettings, R
 # Regularisation is full up to the first number of questions, and has faded out by the second.
 SMALL, LARGE = 6_000, 100_000
 MAX_RELATED = 4096
-QUESTIONS_PER_THREAD = 128
 
 
 class Facts(NamedTuple):
@@ -49,45 +48,47 @@ def _model_for(asked: Asked, facts: Facts) -> str:
 
 
 def _by_size(asked: Asked, facts: Facts, model: str) -> dict[str, Any]:
-    questions, light = max(1, facts.questions), model == "light"
+    questions, usual = max(1, facts.questions), model_class(model).defaults
     small = min(1, max(0, math.log(LARGE / questions) / math.log(LARGE / SMALL)))
     # The ResNet's activations, or the relations of very many locations, take the memory.
     largest = 64 if facts.locations > 1024 else 128 if facts.through_backbone else 512
-    near_root = 2 ** (round(math.log2(questions) / 2) + light)
+    near_root = usual.batch_factor * 2 ** round(math.log2(questions) / 2)
     batch = asked.given.get("batch_size") or min(largest, max(8, near_root))
     steps = math.ceil(questions / batch)
     rate = 7e-4 + small * (2e-3 - 7e-4)  # from the relation paper's, to what small data prefers
     return {
-        "classifier_width": 512 if light else 1024,
+        "classifier_width": usual.classifier_width,
         "batch_size": batch,
         "group_size": min(8, max(1, batch // 8)),
-        "learning_rate": round(rate * min(1, batch / (128 if light else 64)) ** 0.5, 5),
-        "dropout": round(0.1 + (0.3 if light else 0.2) * small, 2),
-        "inner_rate": 1.0 if light else round(1 - 0.8 * small, 2),
+        "learning_rate": round(rate * min(1, batch / (64 * usual.batch_factor)) ** 0.5, 5),
+        "dropout": round(0.1 + (usual.dropout - 0.1) * small, 2),
+        "inner_rate": round(1.0 - (1 - usual.inner_rate) * small, 2),
         "word_dropout": round(0.1 * small, 2),
         "feature_noise": round(0.5 * small, 2),
         "warmup_steps": min(steps, 500),
         "average_steps": min(3 * steps, 1000),
         # Naming a number of epochs asks for exactly that many.
-        "patience": 0 if "epochs" in asked.given else max(4, math.ceil(300 / (1 + light) / steps)),
+        "patience": 0
+        if "epochs" in asked.given
+        else max(4, math.ceil(300 / usual.batch_factor / steps)),
         "epochs": max(30, math.ceil(900 / steps)),
     }
 
 
 def threads_for(model: ModelSettings, recipe: Recipe, device: torch.device) -> int:
-    """The light model's steps are so small that more threads would only wait for each other."""
-    threads = torch.get_num_threads()
-    if model.model != "light" or device.type != "cpu":
+    threads, each = torch.get_num_threads(), model_class(model.model).defaults.questions_per_thread
+    if not each or device.type != "cpu":
         return threads
-    return max(1, min(threads // 2, recipe.batch_size // QUESTIONS_PER_THREAD))
+    return max(1, min(threads // 2, recipe.batch_size // each))
 
 
 def unused(model: ModelSettings) -> set[str]:
     """The settings that would change nothing in this model."""
-    reads = {"model", "prior", *model_class(model.model).reads}
+    kind = model_class(model.model)
+    reads = {"model", "prior", *kind.reads}
     keys = {key for key, (group, _) in FIELDS.items() if group is ModelSettings} - reads
-    if model.model == "light":
-        keys.add("word_vectors")
+    if "sentences" in kind.inputs:
+        keys = keys - {"sentence_encoder"} | {"word_vectors"}
     if not model.visual_relations:
         keys.add("top_k")
     if not model.scales:

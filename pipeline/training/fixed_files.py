@@ -15,6 +15,7 @@ from pipeline.data.frozen import Sentences
 from pipeline.data.splits import Splits
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
+from pipeline.models.catalogue import model_class
 from pipeline.priors import prior_class
 from pipeline.runs.folder import (
     BACKBONE,
@@ -86,8 +87,8 @@ class FixedFiles:
         return {"vocabulary_hash": json_hash(described)}
 
     def _write_vectors(self) -> dict[str, Any]:
-        vocabulary, light = self._vocabulary, self._model.model == "light"
-        if light:
+        vocabulary = self._vocabulary
+        if by_sentence := "sentences" in model_class(self._model.model).inputs:
             config, weights = load_sentence_encoder(self._model.sentence_encoder)
             self._share(SENTENCES, weights, note := json.dumps(config))
             answers = Sentences(weights, note, self._device)(vocabulary.answers, self._folders)
@@ -102,7 +103,7 @@ class FixedFiles:
         return {
             "word_units": vectors.words.shape[1],
             "has_pieces": vectors.pieces is not None,
-            "sentence_units": vectors.answers.shape[1] * light,
+            "sentence_units": vectors.answers.shape[1] * by_sentence,
             "summary_units": self._store.identity.channels * bool(self._store.identity.extra),
         }
 

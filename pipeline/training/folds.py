@@ -11,7 +11,7 @@ from pipeline.data.splits import FOLD
 from pipeline.errors import PipelineError
 from pipeline.inference.evaluation import Evaluation, evaluate_on
 from pipeline.inference.predictor import TrainedRun
-from pipeline.runs.folder import Run, is_run
+from pipeline.runs.folder import is_run, open_run
 from pipeline.scoring.accuracy import rule_in_words, summarize
 from pipeline.scoring.intervals import paired_difference
 from pipeline.settings import Asked
@@ -53,7 +53,7 @@ def train_folds(
         job = job_on(fold_path(path, fold), asked, data, store, options.skip_missing, (fold, count))
         train_job(job, ranks)
         ranks.on_leader(lambda: None)  # until it has written the weights
-        model = TrainedRun.of(run := Run(job.path), ranks.device, trust_code=True)
+        model = TrainedRun(run := open_run(job.path), ranks.device, trust_code=True)
         return Scores.of(evaluate_on(run, model, data, job.splits.read(FOLD), [store]))
 
     return {"run": str(path)} | pooled([scored(fold) for fold in range(1, count + 1)])

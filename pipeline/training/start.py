@@ -8,7 +8,16 @@ from msgspec.structs import replace
 
 from pipeline.data.splits import Splits
 from pipeline.errors import PipelineError, differences, examples
-from pipeline.runs.folder import BEST, CANDIDATES, LAST, METRICS, Run, is_run, write_manifest
+from pipeline.runs.folder import (
+    BEST,
+    CANDIDATES,
+    LAST,
+    METRICS,
+    Run,
+    is_run,
+    read_manifest,
+    write_manifest,
+)
 from pipeline.runs.manifest import Division, Link, Manifest, Tuning
 from pipeline.runs.weights import check_store
 from pipeline.settings import DEFAULTS, DERIVED, FREE, Asked, ModelSettings, Recipe, flat
@@ -36,8 +45,8 @@ def existing(path: Path) -> Run | None:
             )
         if not (path / CANDIDATES).is_dir():
             return None
-    elif (run := Run(path)).average is None:
-        return run
+    elif isinstance(read_manifest(path), Manifest):
+        return Run(path)
     raise PipelineError(f"{path} is a run of `pipeline fit`. Use that, or choose another --run.")
 
 

@@ -6,8 +6,9 @@ import torch
 
 from pipeline.data.examples import Examples
 from pipeline.inference import calibration
-from pipeline.inference.answering import Voice, answer_texts, predict
+from pipeline.inference.answering import answer_texts, predict
 from pipeline.inference.evaluation import rule_for
+from pipeline.models.ensemble import Ensemble
 from pipeline.models.interface import Model
 from pipeline.questions.table import Split
 from pipeline.scoring.accuracy import summarize
@@ -20,19 +21,21 @@ class Validation:
     def __init__(self, split: Split, examples: Examples, ranks: Ranks) -> None:
         self._split, self._examples, self._ranks = split, examples, ranks
         self._sample = calibration.sample_rows(len(split))
-        self._credit = calibration.credit(split.table, examples, self._sample)
+        self._soft_scores = calibration.soft_scores(split.table, examples, self._sample)
 
     def score(self, model: Model) -> dict[str, Any]:
         """Each rank answers a share of the questions, and all get the same figures."""
         ranks, manifest = self._ranks, self._examples.frozen.manifest
-        share, voices = slice(ranks.rank, None, ranks.count), [Voice(model, self._examples)]
-        found = predict(voices, ranks.device, share=share, keep=self._sample)
+        share = slice(ranks.rank, None, ranks.count)
+        found = predict(
+            Ensemble([model]), [self._examples], ranks.device, share=share, keep=self._sample
+        )
         assert found.logits is not None
         numbers = ranks.total(torch.from_numpy(found.best + 1)).numpy() - 1
         answers, logits = answer_texts(self._examples, numbers), ranks.total(found.logits)
         binary, rule = manifest.recipe.loss == "binary", rule_for(manifest, self._split)
         return {
             "val_accuracy": summarize(self._split, answers, rule)["overall"],
-            "val_loss": calibration.steady_loss(logits, self._credit),
-            "temperature": calibration.temperature_for(logits, self._credit, binary),
+            "val_loss": calibration.steady_loss(logits, self._soft_scores),
+            "temperature": calibration.temperature_for(logits, self._soft_scores, binary),
         }

@@ -12,7 +12,7 @@ from PIL import Image
 import pipeline
 from eval.prediction.writers import WRITERS
 from pipeline.inference.evaluation import evaluate_run
-from pipeline.runs.folder import Run
+from pipeline.runs.folder import open_run
 from tests.support.kinds import KINDS, train_kind
 from tests.support.project import COLORS, ok, write_project
 from tests.support.server import send, serving
@@ -56,11 +56,11 @@ def idle_tensors(done):
     """Those whose loss would move no probability by a ten-thousandth of itself."""
 
     def answers():
-        explained = done.model.explain_rows(done.voices, np.arange(len(done.answers)), 5)
+        explained = done.model.explain_rows(done.inputs, np.arange(len(done.answers)), 5)
         return probabilities(one.answers for one in explained)
 
     same, idle = [pytest.approx(row, rel=1e-4) for row in answers()], []
-    for model in done.model.models:
+    for model in done.model.ensemble.members:
         for name, tensor in model.state_dict().items():
             kept = tensor.clone()
             tensor.zero_()
@@ -71,8 +71,8 @@ def idle_tensors(done):
 
 def check_agreement(run, rows, bound, formats):
     """Return the run's evaluation, from its store, which all else is compared with."""
-    done = evaluate_run(Run(run), "test", None, None, torch.device("cpu"))
-    explained = done.model.explain_rows(done.voices, np.arange(len(rows)), 5)
+    done = evaluate_run(open_run(run), "test", None, None, torch.device("cpu"))
+    explained = done.model.explain_rows(done.inputs, np.arange(len(rows)), 5)
     expected = [pytest.approx(p, abs=bound) for p in probabilities(e.answers for e in explained)]
     best = (done.answers, pytest.approx(done.confidence.tolist(), abs=bound))
 

@@ -12,7 +12,7 @@ from safetensors import safe_open
 import pipeline
 from pipeline.report import baselines
 from pipeline.runs.folder import write_manifest
-from pipeline.runs.manifest import Average
+from pipeline.runs.manifest import Blend
 from tests.support.kinds import train_kind
 from tests.support.project import invoke, ok, refused
 
@@ -39,7 +39,7 @@ def test_a_sum_of_runs_keeps_a_shared_encoder_once(project, tiny):
     weights, run = {"a": 0.3, "b": 0.5, "c": -0.7}, Path("runs/sum")
     for name, kind in zip(weights, ("siglip", "blip", "siglip"), strict=True):
         shutil.copytree(train_kind(f"{kind}-summary", tiny), run / name)
-    write_manifest(run, Average(members=weights, temperature=0.7, question_only=""))
+    write_manifest(run, Blend(members=weights, temperature=0.7, question_only=""))
     ok("pack", "--run", run, "--output", "model.vqa")
     first, second, third = members_of("model.vqa")
     assert first["files"] == third["files"] != second["files"]

@@ -56,7 +56,7 @@ def test_fit_makes_an_ordinary_run_continues_and_never_reads_tests_answers(fit, 
     monkeypatch.setattr(Blip, "read", lambda s, f, texts: asked.extend(texts) or read(s, f, texts))
     alone = pipeline.load_run("alone")
     answers = alone.ask("images/0.png", "What color is it?")
-    assert len(asked) == 1 < sum("blip" in run.path.name for run, _ in alone.members)
+    assert len(asked) == 1 < sum("blip" in run.path.name for run in alone.members)
     assert (
         f'"answer": "{answers[0].answer}"'
         in Path("alone", Path(scores["results"]).name).read_text()[:150]

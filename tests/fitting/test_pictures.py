@@ -12,7 +12,7 @@ from PIL import Image
 import pipeline
 from pipeline.fitting import candidates
 from pipeline.fitting.candidates import Fitting
-from pipeline.runs.folder import Run
+from pipeline.runs.folder import open_run
 from tests.support.project import COLORS, invoke, ok, picture, refused, settings, write_project
 
 IMAGES = ("--images", "images")
@@ -128,7 +128,7 @@ def test_each_precision_and_range_gets_its_own_store(fit):
     ok(*fit, *IMAGES, "--precision", "int8")
     ok(*fit, *IMAGES, "--run", "runs/plain")
     assert stores() == ["siglip", "siglip-int8"]
-    assert Run(Path("runs/plain")).manifest.identity.precision != "int8"
+    assert open_run(Path("runs/plain")).first.manifest.identity.precision != "int8"
     assert "another --run" in refused(*fit, *IMAGES, "--precision", "int8", "--run", "runs/plain")
     for name, most in (("dim", 1000), ("bright", 60000)):
         Path(name).mkdir()
@@ -138,7 +138,8 @@ def test_each_precision_and_range_gets_its_own_store(fit):
         ok(*fit, "--images", name, "--run", f"runs/{name}")
     ok(*fit, "--images", "dim", "--run", "runs/window", "--range", "100,500")
     spans = [
-        Run(Path("runs", name)).manifest.identity.range for name in ("dim", "bright", "window")
+        open_run(Path("runs", name)).first.manifest.identity.range
+        for name in ("dim", "bright", "window")
     ]
     assert spans == [(0, 1023), (0, 65535), (100, 500)]
 
@@ -146,11 +147,11 @@ def test_each_precision_and_range_gets_its_own_store(fit):
 @pytest.mark.parametrize("lost", ["store", "member", "question-only", "list"])
 def test_repeating_fit_mends_what_was_deleted(fit, lost):
     scored, before = ok(*fit, *IMAGES)["overall"], answers()
-    run = Run(Path("runs/default"))
+    run = open_run(Path("runs/default")).first
     if lost == "list":
         Path("runs/default/index.parquet").write_text("damaged")
     else:
-        gone = {"store": run.store, "member": run.home}.get(lost, run.home.with_name(lost))
+        gone = {"store": run.store, "member": run.path}.get(lost, run.path.with_name(lost))
         shutil.rmtree(gone)
     said = invoke("report").stderr if lost == "question-only" else refused("eval")
     assert "`pipeline fit`" in said and "pipeline train" not in said and "extract" not in said

@@ -12,7 +12,7 @@ from pipeline.inference.evaluation import evaluate_run
 from pipeline.models.catalogue import build_model
 from pipeline.models.interface import Shape
 from pipeline.priors.blip import Blip
-from pipeline.runs.folder import Run
+from pipeline.runs.folder import Run, open_run
 from pipeline.settings import ModelSettings
 from pipeline.training import fixed_files
 from tests.models.test_models import IMAGE_OF, QUESTIONS, batch_of
@@ -38,7 +38,7 @@ def test_a_run_answers_alone_as_eval_does(project, tiny, family, model):
     history = ok(*train, "--epochs", 2, "--set", "precision=fp32")["epochs"]
     manifest = Run(Path("runs/default")).manifest
     assert (manifest.model.model, manifest.model.prior) == (model, family != "dinov2")
-    done = evaluate_run(Run(Path("runs/default")), "val", None, None, torch.device("cpu"))
+    done = evaluate_run(open_run(Path("runs/default")), "val", None, None, torch.device("cpu"))
     assert done.overall == max(epoch["val_accuracy"] for epoch in history)
     shutil.rmtree("features.zarr")
     run, table = pipeline.load_run("runs/default"), done.split.table.to_pydict()
@@ -56,7 +56,7 @@ def test_blips_prior_is_computed_once(project, tiny, monkeypatch):
     monkeypatch.setattr(Blip, "read", lambda s, f, texts: asked.extend(texts) or read(s, f, texts))
     ok(*train, "--epochs", 2)
     ok(*train, "--epochs", 1, "--run", "again", "--seed", 1)
-    evaluate_run(Run(Path("again")), "val", None, None, torch.device("cpu"))
+    evaluate_run(open_run(Path("again")), "val", None, None, torch.device("cpu"))
     assert len(asked) == 45 + 18
     ok(*train, "--epochs", 1, "--run", "plain", "--set", "prior=false")
     assert not Path("plain/text.safetensors").exists()
@@ -88,9 +88,9 @@ def given(project, tiny, monkeypatch):
     def train(family):
         monkeypatch.setattr("pipeline.priors.interface.Cache", Unrounded)
         ok(*extracted(tiny, family), "--epochs", 1)
-        done = evaluate_run(Run(Path("runs/default")), "val", None, None, torch.device("cpu"))
+        done = evaluate_run(open_run(Path("runs/default")), "val", None, None, torch.device("cpu"))
         store, table = pipeline.FeatureStore("features.zarr"), done.split.table.to_pydict()
-        batch = done.voices[0].examples.batch(np.arange(len(table["image"])), NEW)
+        batch = done.inputs[0].batch(np.arange(len(table["image"])), NEW)
         answers = [answer.replace("_", " ") for answer in (*done.model.vocabulary.answers, *NEW)]
         return batch, table, answers, lambda name: store.read_coded(store.keys([name]))[0].decode()
 

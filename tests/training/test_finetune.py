@@ -29,7 +29,7 @@ def test_the_full_recipe(project):
     assert "--stage" in refused(*TUNED, "--stage", 1)
     Path("features.zarr").rename("plain.zarr")
     assert ok(*TUNED, "--precision", "fp32", "--storage", "float16")["extracted"] == 24
-    layer = pipeline.load_run("runs/attention").network.backbone.blocks["2:2"].attention
+    layer = pipeline.load_run("runs/attention").ensemble.members[0].backbone.blocks["2:2"].attention
     pixels = torch.tensor(np.asarray(Image.open("images/5.png").resize((32, 32), Image.BILINEAR)))[
         None
     ]

@@ -93,3 +93,26 @@ def test_a_dataset_feeds_forked_workers_after_the_parent_has_read(project):
     assert torch.equal(features, store.read([3 + row // 3 for row in range(18)]))
     batch = pipeline.Dataset.collate([first, data[-1] | {"features": first["features"][:2]}])
     assert batch["mask"].sum(1).tolist() == [16, 2]
+
+
+class OnSentences(pipeline.Model):
+    inputs = ("sentences",)
+
+    def __init__(self, settings, shape):
+        super().__init__(settings, shape)
+        self.output = torch.nn.Linear(shape.sentence_units, shape.answers)
+
+    def forward(self, batch):
+        assert batch.features is None
+        return self.output(batch.sentences)
+
+
+def test_a_model_gets_the_inputs_that_it_declares_and_so_does_its_pack(project, tiny):
+    own = {"model": OnSentences, "sentence_encoder": str(tiny["sentence_encoder"])}
+    pipeline.train(settings=own, epochs=1)
+    ok("pack", "--output", "model.vqa")
+    assert (
+        ok("eval", "--run", "model.vqa", "--images", "images")["overall"] == ok("eval")["overall"]
+    )
+    with pytest.raises(pipeline.PipelineError, match="would ignore word_vectors"):
+        pipeline.train(run="other", settings=own | {"word_vectors": "none"})
