@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.errors import PipelineError, examples
-from pipeline.questions.sources import read_bytes, read_json
+from pipeline.questions.sources import decode_json, read_bytes, read_json
 from pipeline.questions.table import make_table
 
 # Typed decoding skips the keys that we do not use, and gc=False spares millions of small objects
@@ -99,15 +100,12 @@ def _read_annotations(path: Path) -> pa.Table:
     raw, parts = read_json(path, _Annotations).annotations, []
     if not raw:
         raise PipelineError(f"{path} holds no annotations.")
-    decode = msgspec.json.Decoder(_Annotation).decode
+    decode = partial(decode_json, shape=_Annotation, spelt=False)
     for start in range(0, len(raw), DECODED_TOGETHER):
         notes: list[_Annotation] = []
         try:
             notes.extend(map(decode, raw[start : start + DECODED_TOGETHER]))
-        except UnicodeDecodeError:
-            problem = "the text is not UTF-8. Save the file as UTF-8"
-            raise PipelineError(f"{path}, record {start + len(notes) + 1}: {problem}.") from None
-        except (msgspec.DecodeError, RecursionError) as error:
+        except ValueError as error:
             raise PipelineError(f"{path}, record {start + len(notes) + 1}: {error}.") from None
         # One list for all, because a list for each keeps the garbage collector busy.
         answers = [str(given.answer) for note in notes for given in note.answers]
