@@ -17,8 +17,8 @@ from pipeline.models.ensemble import Offered
 from pipeline.models.grouping import Grouping, Words, unroll
 from pipeline.models.interface import Batch
 from pipeline.priors.interface import Lookup
+from pipeline.questions.answers import answer_class
 from pipeline.questions.table import distinct
-from pipeline.scoring.answer_text import answer_class
 from pipeline.store.coding import Coded
 from pipeline.store.layout import DERIVED
 

@@ -14,9 +14,9 @@ from pipeline.errors import PipelineError
 from pipeline.pictures.decoding import Job
 from pipeline.pictures.images import BadImageError
 from pipeline.pictures.sources import MAX_FILE_BYTES, Source
+from pipeline.questions.answers import answer_class
 from pipeline.questions.cells import as_text, parse_choices, shown
 from pipeline.questions.tokens import question_problem
-from pipeline.scoring.answer_text import answer_class
 from pipeline.system.files import printable
 
 Picture = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | NDArray

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from pipeline.data.examples import Examples
 from pipeline.models.ensemble import ABSENT, probabilities
+from pipeline.questions.answers import answer_class
 from pipeline.scoring.accuracy import by_votes, soft_score
-from pipeline.scoring.answer_text import answer_class
 
 SAMPLE = 4096
 # As if so many questions had said that no correction is needed: few cannot earn certainty.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice, repeat
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -14,16 +14,19 @@ from pipeline.questions.sources import decode_json, opened
 from pipeline.system.hashes import content_key
 
 PICTURES_AT_ONCE = 8
-BUFFER_BYTES = 1 << 20  # without a buffer, a whole row group's pictures are read at once
+
+
+def open_parquet(file: IO[bytes], metadata: Any = None) -> Any:
+    import pyarrow.parquet as pq
+
+    # With a buffer Arrow holds a page at a time; without, a whole row group, which may be the file.
+    return pq.ParquetFile(file, metadata=metadata, buffer_size=1 << 20, pre_buffer=False)
 
 
 def parquet_batches(path: Path, reading: Reading) -> Iterator[Batch]:
-    import pyarrow.parquet as pq
-
     try:
         with opened(path) as handle:  # Arrow itself opens no path that is not UTF-8
-            file = pq.ParquetFile(handle, buffer_size=BUFFER_BYTES, pre_buffer=False)
-            yield from _batches(file, reading)
+            yield from _batches(open_parquet(handle), reading)
     except (pa.ArrowException, ValueError) as error:
         raise PipelineError(f"Cannot read {path} as Parquet: {error}") from None
 
@@ -37,7 +40,7 @@ def _batches(file: Any, reading: Reading) -> Iterator[Batch]:
         if field.name in used and reading.extent != "glance"
         else repeat(None)
         for field in schema
-        if _has_bytes(field.type)
+        if holds_bytes(field.type)
     }
     whole = reading.extent == "all" or not reading.marks(schema.names)
     read = [name for name in schema.names if name not in pictures and (whole or name in used)]
@@ -68,12 +71,12 @@ def _cells(column: Any, classes: list[str] | None, spelt: bool = True) -> list[A
     return list(cells) if classes is None else [_label(cell, classes) for cell in cells]
 
 
-def _has_bytes(kind: Any) -> bool:
+def holds_bytes(kind: pa.DataType) -> bool:
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        return holds_bytes(kind.value_type)
     if pa.types.is_struct(kind):
-        return kind.get_field_index("bytes") >= 0
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return _has_bytes(kind.value_type)
-    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+        return any(field.name == "bytes" and holds_bytes(field.type) for field in kind)
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
 def _pictures(file: Any, name: str) -> Iterator[Any]:

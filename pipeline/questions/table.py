@@ -64,10 +64,6 @@ class Split:
     def omissions(self) -> dict[str, int]:
         return {cause: len(self.omitted.get(cause, ())) for cause in CAUSES}
 
-    @property
-    def blank(self) -> int:
-        return self.omissions[BLANK]
-
     def including(self, cause: str) -> "Split":
         """With the rows that were omitted for this cause, at its end."""
         others = {key: rows for key, rows in self.omitted.items() if key != cause}

@@ -11,8 +11,8 @@ import numpy as np
 from pipeline.errors import PipelineError
 from pipeline.inference.api import scored
 from pipeline.inference.evaluation import Evaluation
+from pipeline.questions.answers import answer_class
 from pipeline.scoring.accuracy import question_scores, summarize
-from pipeline.scoring.answer_text import answer_class
 from pipeline.scoring.intervals import paired_difference
 
 CONFUSIONS = 50

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from pipeline.inference.answering import answer_texts, predict
 from pipeline.inference.evaluation import Evaluation, inputs_on
 from pipeline.priors import prior_class
+from pipeline.questions.answers import answer_class
 from pipeline.questions.table import distinct, flat_answers
 from pipeline.report.analysis import beside
 from pipeline.scoring.accuracy import official_rule, question_scores, summarize
-from pipeline.scoring.answer_text import answer_class, normalize
+from pipeline.scoring.answer_text import normalize
 
 BLIP_SAMPLE, SEED = 300, 0  # each question with another picture costs a pass of BLIP
 

@@ -1,8 +1,6 @@
-"""When two answers are the same: our one equality, and the official VQA scorer's three steps."""
+"""The three steps by which the official VQA scorer compares answers."""
 
 import re
-
-from pipeline.questions.answers import answer_class as answer_class
 
 MARKS = ';/[]"{}()=+\\_-><@`,?!'
 DIGIT_COMMA_DIGIT = re.compile(r"[0-9],[0-9]")

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from pipeline.questions.answers import answer_class
 from pipeline.questions.table import distinct, flat_answers
 from pipeline.questions.tokens import tokenize
-from pipeline.scoring.answer_text import answer_class
 
 UNKNOWN = "<unknown>"  # word 0. There is no padding word: batches are packed.
 

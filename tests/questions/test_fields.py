@@ -87,7 +87,7 @@ def test_ways_to_write_choices(cell):
 def test_last_rows_without_answers_are_left_out(capsys):
     Path("val.csv").write_text(f"{HEADER}a,q,x\nb,Which?,\nc,r")
     split = find_data().choose()
-    assert (len(split), split.blank, split.answered) == (1, 2, True)
+    assert (len(split), split.omissions["blank"], split.answered) == (1, 2, True)
     assert "left out 2 of 3" in (note := capsys.readouterr().err)
     assert "Which?" in note
 

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipeline
+from pipeline.questions.answers import answer_class
 from pipeline.questions.table import Split, make_table
 from pipeline.scoring.accuracy import (
     is_official,
@@ -19,7 +20,6 @@ from pipeline.scoring.accuracy import (
     soft_score,
     summarize,
 )
-from pipeline.scoring.answer_text import answer_class
 from tests.support.project import ok, refused
 
 
