@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from pipeline.data.splits import Located, Splits
 from pipeline.questions.discovery import find_data
-from pipeline.questions.memory import saved_rows
+from pipeline.questions.formats.memory import saved_rows
 from pipeline.runs.manifest import Division
 from pipeline.store.reader import FeatureStore
 from pipeline.system.places import DEFAULT_STORE

@@ -20,7 +20,7 @@ from msgspec import Meta, Struct
 
 from pipeline.errors import PipelineError, unknown
 from pipeline.presets import preset
-from pipeline.questions.sources import decode_text, read_bytes
+from pipeline.questions.formats.files import decode_text, read_bytes
 from pipeline.questions.splits import split_name
 
 MODELS = ("relation", "updown", "light")

@@ -11,10 +11,10 @@ from pipeline.errors import PipelineError, examples
 from pipeline.pictures.images import BadImageError
 from pipeline.pictures.listing import Listing
 from pipeline.pictures.sources import Reader, Source, file_stamp
+from pipeline.questions.columns import find_fields, parse_columns
 from pipeline.questions.discovery import find_data
-from pipeline.questions.fields import find_fields, parse_columns
+from pipeline.questions.formats.records import peek
 from pipeline.questions.matching import CONTENT, ImageMatcher
-from pipeline.questions.records import glance
 from pipeline.questions.rows import Row, Rows, columns_for
 from pipeline.questions.splits import split_in
 from pipeline.system.console import say, silenced
@@ -86,7 +86,7 @@ def _likely_columns(path: Path, remembered: Mapping[str, str]) -> list[dict[str,
     if any(name.isdecimal() for name in remembered.values()):
         return [{}, dict(remembered)]
     with suppress(PipelineError):
-        has = find_fields(glance(path, remembered).columns, remembered)
+        has = find_fields(peek(path, remembered).columns, remembered)
         return [{role: name for role, name in remembered.items() if role in has or not name}]
     return [dict(remembered), {}]
 

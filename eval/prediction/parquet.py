@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from eval.prediction.writers import Content, text
-from pipeline.questions.batches import chunks
+from pipeline.questions.formats.batches import chunks
 
 ROWS_TOGETHER = 8192
 NUMBERS = ("confidence", "probability")

@@ -14,7 +14,7 @@ from pipeline.errors import PipelineError
 from pipeline.questions.choices import EARLIER
 from pipeline.questions.dataset import DataSet
 from pipeline.questions.discovery import find_data
-from pipeline.questions.memory import are_same_rows
+from pipeline.questions.formats.memory import are_same_rows
 from pipeline.runs.folder import TRAINED_ON, Run, Saved, SavedModel
 from pipeline.runs.manifest import Link
 from pipeline.system.console import say, silenced

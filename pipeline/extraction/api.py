@@ -21,7 +21,7 @@ PathLike = str | os.PathLike[str]
 
 
 def _extract_rows(images: Any, **options: Any) -> dict[str, Any]:
-    from pipeline.questions.memory import saved_rows
+    from pipeline.questions.formats.memory import saved_rows
 
     with saved_rows(images) as rows:
         if rows.pictures is None:

@@ -21,7 +21,7 @@ from pipeline.fitting.stores import Encoding
 from pipeline.inference.api import addresses
 from pipeline.inference.evaluation import Evaluation, evaluate_on, stores_for
 from pipeline.inference.predictor import TrainedRun
-from pipeline.questions.memory import saved_rows
+from pipeline.questions.formats.memory import saved_rows
 from pipeline.report.api import write_report
 from pipeline.runs.folder import CANDIDATES, open_run
 from pipeline.scoring.accuracy import summarize

@@ -16,7 +16,7 @@ from pipeline.errors import MissingPicturesError, PipelineError, StoreNeededErro
 from pipeline.questions.choices import EARLIER
 from pipeline.questions.dataset import DataSet, submission_note
 from pipeline.questions.discovery import find_data
-from pipeline.questions.memory import ROWS, are_same_rows, saved_rows
+from pipeline.questions.formats.memory import ROWS, are_same_rows, saved_rows
 from pipeline.questions.table import Split, distinct
 from pipeline.runs.folder import Run, SavedModel, is_finished, open_run
 from pipeline.scoring.accuracy import question_scores, summarize

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.pictures.formats import looks_like_picture
-from pipeline.questions.parquet import PICTURES_AT_ONCE, holds_bytes, open_parquet
+from pipeline.questions.formats.parquet import PICTURES_AT_ONCE, holds_bytes, open_parquet
 
 UNREADABLE = (OSError, ValueError, IndexError, pa.ArrowException)
 SNIFFED = 16

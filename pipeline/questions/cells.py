@@ -9,8 +9,8 @@ from itertools import pairwise
 from typing import Any
 
 from pipeline.questions.choices import Choices
+from pipeline.questions.formats.files import decode_json
 from pipeline.questions.matching import CONTENT
-from pipeline.questions.sources import decode_json
 
 QUOTED = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
 QUOTED_LIST = re.compile(rf"\[\s*+(?:{QUOTED}\s*+,?\s*+)*+\]")

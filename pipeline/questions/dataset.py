@@ -15,11 +15,11 @@ import pyarrow.compute as pc
 
 from pipeline.errors import PipelineError, examples
 from pipeline.questions import choices
-from pipeline.questions.batches import Reading
 from pipeline.questions.choices import EARLIER, TEXT, Answered
-from pipeline.questions.fields import INDEXES, Columns, Fields, find_fields, plain
-from pipeline.questions.official import is_ok_vqa, read_gqa, read_vqa
-from pipeline.questions.plain import read_plain
+from pipeline.questions.columns import INDEXES, Columns, Fields, find_fields, name_key
+from pipeline.questions.formats.batches import Reading
+from pipeline.questions.formats.official import is_ok_vqa, read_gqa, read_vqa
+from pipeline.questions.from_records import read_table
 from pipeline.questions.splits import SPELLINGS, UNSPLIT, split_name
 from pipeline.questions.table import (
     BLANK,
@@ -210,7 +210,7 @@ class DataSet:
         part = self._part(source, name, table)
         if self.remembered == EARLIER:
             offered = self.fields(source).get("choices") or self.fields(source).get("numbered", ())
-            first = int(len(offered) > 1 and not plain(offered[0]).endswith("0"))
+            first = int(len(offered) > 1 and not name_key(offered[0]).endswith("0"))
             answers = part and part.under(choices.as_earlier(part, first))
         elif (part and part.is_hidden) or _only_question_marks(table):
             say(f"{source.path}: every answer of '{name}' is one placeholder, so it has none.")
@@ -221,7 +221,7 @@ class DataSet:
 
     def _part(self, source: QuestionFile, name: str, table: pa.Table) -> Answered | None:
         if (source, name) not in self._answered and has_choices(table):
-            is_index = plain(self.fields(source).get("answer", ("",))[0]) in INDEXES
+            is_index = name_key(self.fields(source).get("answer", ("",))[0]) in INDEXES
             self._answered[source, name] = Answered(source.path, table, is_index)
         return self._answered.get((source, name))
 
@@ -251,7 +251,7 @@ class DataSet:
                 self._tables[source] = read_gqa(source.path), False
             else:
                 reading = Reading(self.columns_for(source), earlier=self.remembered == EARLIER)
-                self._tables[source] = read_plain(
+                self._tables[source] = read_table(
                     source.path, source.annotations, reading, source.folder
                 )
         return self._tables[source]

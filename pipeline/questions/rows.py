@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError
-from pipeline.questions.batches import Reading
-from pipeline.questions.candidates import picture_folder
 from pipeline.questions.cells import Embedded, Formatted
+from pipeline.questions.column_roles import ColumnRoles
+from pipeline.questions.columns import Columns, find_fields, parse_columns
 from pipeline.questions.discovery import find_data
-from pipeline.questions.fields import Columns, find_fields, parse_columns
-from pipeline.questions.records import glance, read_batches
-from pipeline.questions.sheet import Sheet
+from pipeline.questions.discovery.candidates import picture_folder
+from pipeline.questions.formats.batches import Reading
+from pipeline.questions.formats.records import peek, read_batches
 from pipeline.questions.tokens import question_problem
 from pipeline.system.console import silenced
 
@@ -34,7 +34,7 @@ class Row:
 def columns_for(path: Path, columns: Columns) -> dict[str, str]:
     """The --columns under which a file means what it does to `eval`, within its data set."""
     with suppress(PipelineError), silenced():
-        if len(find_fields(glance(path, columns).columns, columns).get("answer", ())) > 1:
+        if len(find_fields(peek(path, columns).columns, columns).get("answer", ())) > 1:
             data = find_data(path, (), columns)
             return dict(data.columns_for(data.named or data.sources[0]))
     return dict(columns)
@@ -49,7 +49,7 @@ class Rows:
         self._path, self._reading = path, Reading(parse_columns(columns), "all", earlier=earlier)
         names: dict[str, None] = {}
         self._count = 0
-        for batch in read_batches(path, Reading(self._reading.columns, "glance")):
+        for batch in read_batches(path, Reading(self._reading.columns, "peek")):
             names |= dict.fromkeys(batch.columns)
             self._count += len(batch.numbers)
         if not self._count:
@@ -64,9 +64,9 @@ class Rows:
     def __iter__(self) -> Iterator[Row]:
         folder, empty = picture_folder(self._path), dict.fromkeys(self.names)
         for batch in read_batches(self._path, self._reading):
-            sheet = Sheet(self._path, batch, self._fields, self._reading.earlier)
-            images, questions = sheet.images(folder), sheet.questions()
-            for at, choices in enumerate(sheet.choices()):
+            roles = ColumnRoles(self._path, batch, self._fields, self._reading.earlier)
+            images, questions = roles.images(folder), roles.questions()
+            for at, choices in enumerate(roles.choices()):
                 error = batch.problems.get(at) or question_problem(questions[at])
                 if HALF_CHARACTER.search("".join([images[at], questions[at], *choices])):
                     error = "it holds half a character, such as a broken emoji"

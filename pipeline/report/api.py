@@ -9,7 +9,7 @@ from pipeline.errors import PipelineError
 from pipeline.inference.api import PathLike, addresses
 from pipeline.inference.evaluation import Evaluation, evaluate_on, evaluate_run, stores_for
 from pipeline.inference.predictor import TrainedRun
-from pipeline.questions.memory import saved_rows
+from pipeline.questions.formats.memory import saved_rows
 from pipeline.report import analysis, baselines, confidence
 from pipeline.report.gallery import gallery
 from pipeline.report.page import is_earlier_report, render

@@ -12,7 +12,7 @@ from pipeline.encoders.spec import Extraction
 from pipeline.inference.evaluation import Evaluation
 from pipeline.pictures.images import BadImageError, picture_of
 from pipeline.pictures.sources import Reader, source_of
-from pipeline.questions.memory import held_picture
+from pipeline.questions.formats.memory import held_picture
 from pipeline.report.analysis import counted
 from pipeline.report.heat import Heat, data_address
 from pipeline.system.console import say

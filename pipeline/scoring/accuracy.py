@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pipeline.errors import PipelineError, unknown
 from pipeline.questions.answers import answer_class
 from pipeline.questions.discovery import find_data
-from pipeline.questions.memory import saved_rows
+from pipeline.questions.formats.memory import saved_rows
 from pipeline.questions.table import CAUSES, FEWEST_VOTES, Split, distinct, flat_answers
 from pipeline.scoring.answer_text import normalize, punctuation, trim
 from pipeline.scoring.results import Results, match_results

@@ -15,14 +15,14 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.errors import PipelineError, examples
-from pipeline.questions.batches import Batch, Reading
 from pipeline.questions.cells import as_text, label_of, shown
-from pipeline.questions.fields import find_fields, plain
+from pipeline.questions.column_roles import ColumnRoles
+from pipeline.questions.columns import find_fields, name_key
+from pipeline.questions.formats.batches import Batch, Reading
+from pipeline.questions.formats.files import extension, read_bytes, read_json
+from pipeline.questions.formats.memory import records_of
+from pipeline.questions.formats.records import peek, read_batches
 from pipeline.questions.matching import CONTENT
-from pipeline.questions.memory import records_of
-from pipeline.questions.records import glance, read_batches
-from pipeline.questions.sheet import Sheet
-from pipeline.questions.sources import extension, read_bytes, read_json
 from pipeline.questions.table import BLANK, CAUSES, Split, has_choices
 from pipeline.scoring.keys import choices_meant
 from pipeline.system.console import say
@@ -64,7 +64,7 @@ def check_name(path: Path) -> None:
 def is_results(path: Path) -> bool:
     """Whether the file has the fields of a results file, and so is no one's questions."""
     try:
-        names = set(glance(path, {"answer": "prediction"}, ("id",)).columns)
+        names = set(peek(path, {"answer": "prediction"}, ("id",)).columns)
     except PipelineError:
         return False
     return names in map(set, KEYS.values()) or names >= {*KEYS["table"], MARK}
@@ -144,8 +144,10 @@ def _align(
     table = pa.concat_tables([split.table, *split.omitted.values()])
     known = table["id"].to_pylist()
     if by_text:
-        sheet = Sheet(Path(source), Batch.of([(0, dict(record)) for record in records]), fields)
-        keys, known = _by_text(sheet, table, split)
+        roles = ColumnRoles(
+            Path(source), Batch.of([(0, dict(record)) for record in records]), fields
+        )
+        keys, known = _by_text(roles, table, split)
     answers: dict[str, str] = {}
     for number, (key, answer) in enumerate(zip(keys, given, strict=True), 1):
         if key in answers:
@@ -172,7 +174,7 @@ def _align(
 
 def _answer_field(names: Iterable[Any], source: str) -> Any:
     """Beside a prediction, `answer` is the reference, as `predict` and most scripts leave it."""
-    named = {plain(str(name)): name for name in names}
+    named = {name_key(str(name)): name for name in names}
     last = () if "image" in named else ("text",)  # beside a picture, it is the question
     found = [name for name in (*PREDICTIONS, "answer", *REPLIES, *last) if name in named]
     if found[:1] == ["answer"] and (rivals := [named[name] for name in found if name in REPLIES]):
@@ -189,7 +191,7 @@ def _filled(cell: Any) -> Any:
     return cell
 
 
-def _by_text(results: Sheet, table: pa.Table, split: Split) -> tuple[list[str], list[str]]:
+def _by_text(results: ColumnRoles, table: pa.Table, split: Split) -> tuple[list[str], list[str]]:
     """A key for each result, and for each row of the table, from what it asks."""
     images = results.images("" if MARK in results.batch.columns else split.folder)
     # The table's rows in the order of their file, since repeated questions are told apart by it.
@@ -199,20 +201,20 @@ def _by_text(results: Sheet, table: pa.Table, split: Split) -> tuple[list[str], 
     own = table.take(order).select([*TELLING, "image_name"]).to_pydict()
     if not any(image.startswith(CONTENT) for image in images):
         own["image"] = [a or b for a, b in zip(own["image_name"], own["image"], strict=True)]
-    own_sheet = Sheet(
+    own_columns = ColumnRoles(
         results.path, Batch(range(len(order)), own), {name: (name,) for name in TELLING}
     )
     with_choices = has_choices(table) and any(results.choices())
 
-    def keys(sheet: Sheet, images: Sequence[str]) -> list[str]:
-        rows = zip(images, sheet.questions(), sheet.choices(), strict=True)
+    def keys(roles: ColumnRoles, images: Sequence[str]) -> list[str]:
+        rows = zip(images, roles.questions(), roles.choices(), strict=True)
         return _counted(
             f"{EMBEDDED.sub('', image) if '#' in image else image}: {question}"
             + (f" {choices}" if with_choices else "")
             for image, question, choices in rows
         )
 
-    in_order = keys(own_sheet, own["image"])
+    in_order = keys(own_columns, own["image"])
     return keys(results, images), [in_order[at] for at in np.argsort(order)]
 
 
@@ -245,7 +247,7 @@ def _encode(records: Sequence[dict[str, Any]], form: str) -> str:
 
 
 def _records(path: Path, split: Split) -> Iterator[dict[str, Any]]:
-    for_answer = _answer_field(glance(path, {}).columns, str(path)) or KEYS[split.kind][1]
+    for_answer = _answer_field(peek(path, {}).columns, str(path)) or KEYS[split.kind][1]
     for batch in read_batches(
         path, Reading({**split.columns, "answer": for_answer}, roles=("answer",))
     ):

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.errors import PipelineError
 from pipeline.extraction.request import Request
-from pipeline.questions.memory import saved_rows
+from pipeline.questions.formats.memory import saved_rows
 from pipeline.settings import gather
 from pipeline.system.devices import borrowed
 from pipeline.system.places import DEFAULT_RUN

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.errors import PipelineError
-from pipeline.questions import sources
 from pipeline.questions.discovery import find_data
+from pipeline.questions.formats import files
 from pipeline.questions.rows import Rows
 from tests.questions.test_tables import HEADER, column, read
 
@@ -134,7 +134,7 @@ def test_a_gzip_has_a_limit(name, monkeypatch):
     content = f"{HEADER}a,q,x" if "csv" in name else json.dumps([A])
     packed = gzip.compress(content.encode() + b" " * 2_000_000)
     assert len(read(packed, name)) == 1
-    monkeypatch.setattr(sources, "MAX_UNPACKED_BYTES", 1_000_000)
+    monkeypatch.setattr(files, "MAX_UNPACKED_BYTES", 1_000_000)
     with pytest.raises(PipelineError, match="more than 1 MB"):
         read(packed, name)
 

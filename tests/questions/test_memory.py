@@ -14,7 +14,7 @@ from PIL import Image
 import pipeline
 from pipeline.errors import PipelineError
 from pipeline.questions.discovery import find_data
-from pipeline.questions.memory import ROWS, saved_rows
+from pipeline.questions.formats.memory import ROWS, saved_rows
 from pipeline.system.hashes import content_key
 from tests.questions.test_layouts import A, B, said
 from tests.support.project import ok, picture

@@ -10,7 +10,7 @@ import xlwt
 from pipeline.errors import PipelineError
 from pipeline.questions.choices import EARLIER
 from pipeline.questions.discovery import find_data
-from pipeline.questions.number_formats import shown_as
+from pipeline.questions.formats.number_formats import shown_as
 from tests.questions.test_layouts import said
 from tests.questions.test_tables import HEADER
 

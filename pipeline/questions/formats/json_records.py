@@ -8,10 +8,16 @@ from typing import Any
 from msgspec import Raw
 
 from pipeline.errors import PipelineError
-from pipeline.questions.batches import Batch, Numbered, Reading, chunks
-from pipeline.questions.grids import grid
-from pipeline.questions.nesting import unfold
-from pipeline.questions.sources import CONTAINER, decode_json, extension, opened_text, read_json
+from pipeline.questions.formats.batches import Batch, Numbered, Reading, chunks
+from pipeline.questions.formats.files import (
+    CONTAINER,
+    decode_json,
+    extension,
+    opened_text,
+    read_json,
+)
+from pipeline.questions.formats.headers import row_batches
+from pipeline.questions.formats.nested import unfold
 from pipeline.questions.splits import split_in
 
 LONGEST_FIRST_LINE = 1 << 24
@@ -22,7 +28,7 @@ def json_batches(path: Path, reading: Reading) -> Iterator[Batch]:
     records = _lines(path, reading) if _has_lines(path) else _document(path, reading)
     first = list(islice(records, 1))
     if first and isinstance(first[0][1], list):
-        yield from grid(chain(first, records), reading)
+        yield from row_batches(chain(first, records), reading)
         return
     for chunk in chunks(filter(_is_live, chain(first, records)), reading.batch_size):
         yield Batch.of(chunk)
@@ -82,7 +88,7 @@ def _opens(raw: Raw) -> bytes:
 def _holds(raw: Raw, reading: Reading) -> bool:
     record = _decoded(raw, reading)
     if isinstance(record, list):
-        return any(reading.fits(b.columns) for b in grid([(1, record)], reading))
+        return any(reading.fits(b.columns) for b in row_batches([(1, record)], reading))
     return isinstance(record, dict) and reading.marks(unfold(record, reading)[0])
 
 

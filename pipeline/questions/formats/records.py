@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError
-from pipeline.questions.batches import Batch, Reading
-from pipeline.questions.delimited import delimited
-from pipeline.questions.documents import json_batches
-from pipeline.questions.fields import OTHER_LAYOUTS, Columns
-from pipeline.questions.nesting import unfolded
-from pipeline.questions.parquet import parquet_batches
-from pipeline.questions.sources import extension, read_bytes
-from pipeline.questions.workbooks import workbook
+from pipeline.questions.columns import OTHER_LAYOUTS, Columns
+from pipeline.questions.formats.batches import Batch, Reading
+from pipeline.questions.formats.delimited import delimited
+from pipeline.questions.formats.files import extension, read_bytes
+from pipeline.questions.formats.json_records import json_batches
+from pipeline.questions.formats.nested import unfolded
+from pipeline.questions.formats.parquet import parquet_batches
+from pipeline.questions.formats.workbooks import workbook
 
 JSON = (".json", ".jsonl", ".ndjson")
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -40,8 +40,8 @@ def read_batches(path: Path, reading: Reading) -> Iterator[Batch]:
         yield unfolded(batch, reading)
 
 
-def glance(path: Path, columns: Columns, roles: tuple[str, ...] = ("image", "question")) -> Batch:
+def peek(path: Path, columns: Columns, roles: tuple[str, ...] = ("image", "question")) -> Batch:
     """The first few records, to learn their fields."""
-    batches: Any = read_batches(path, Reading(columns, "glance", roles))
+    batches: Any = read_batches(path, Reading(columns, "peek", roles))
     with closing(batches):
         return next(batches, Batch([], {}))

@@ -7,9 +7,9 @@ from itertools import chain, islice
 from pathlib import Path
 
 from pipeline.errors import PipelineError
-from pipeline.questions.batches import Batch, Numbered, Reading
-from pipeline.questions.grids import MAX_TITLE_ROWS, grid, header_row
-from pipeline.questions.sources import opened_text
+from pipeline.questions.formats.batches import Batch, Numbered, Reading
+from pipeline.questions.formats.files import opened_text
+from pipeline.questions.formats.headers import MAX_TITLE_ROWS, header_row, row_batches
 
 SEPARATORS = "\t|;,"
 SELDOM_QUOTED = "\t|"  # text holds these so rarely that scripts join cells with them, unquoted
@@ -24,7 +24,7 @@ def delimited(path: Path, reading: Reading) -> Iterator[Batch]:
         separator, above = _dialect(lines, reading)
         gaps = len(_split_line(lines[above], separator)) - 1 if lines else 0
         rows = _rows(path, chain(lines[above:], file), separator, above, gaps)
-        yield from grid(rows, reading)
+        yield from row_batches(rows, reading)
 
 
 def _split_line(line: str, separator: str) -> list[str]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.errors import PipelineError, examples
-from pipeline.questions.sources import decode_json, read_bytes, read_json
+from pipeline.questions.formats.files import decode_json, read_bytes, read_json
 from pipeline.questions.table import make_table
 
 # Typed decoding skips the keys that we do not use, and gc=False spares millions of small objects

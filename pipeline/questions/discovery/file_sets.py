@@ -4,30 +4,30 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from pipeline.errors import PipelineError, examples
-from pipeline.questions.candidates import Candidate
+from pipeline.questions.columns import Columns, find_fields
 from pipeline.questions.dataset import QuestionFile
-from pipeline.questions.fields import Columns, find_fields
-from pipeline.questions.records import WORKBOOKS
-from pipeline.questions.sources import extension
+from pipeline.questions.discovery.candidates import Candidate
+from pipeline.questions.formats.files import extension
+from pipeline.questions.formats.records import WORKBOOKS
 from pipeline.questions.splits import LOOSE
 
-Family = list[Candidate]
+FileSet = list[Candidate]
 SPARE_FORMATS = (*WORKBOOKS, ".txt")  # beside a twin, these are what it was exported from
 
 
-def families_of(found: Iterable[Candidate]) -> list[Family]:
-    """A split that cannot be read stays in its family, so that its fault is not passed over."""
-    families: dict[tuple[object, ...], Family] = {}
+def file_sets(found: Iterable[Candidate]) -> list[FileSet]:
+    """A split that cannot be read stays in its set, so that its fault is not passed over."""
+    sets: dict[tuple[object, ...], FileSet] = {}
     for one in found:
-        families.setdefault(one.family, []).append(one)
+        sets.setdefault(one.set_key, []).append(one)
     kept = []
-    for family in families.values():
-        sound = [one for one in family if one.problem is None]
+    for members in sets.values():
+        sound = [one for one in members if one.problem is None]
         splits = {one.source.split for one in sound}
         formats = {extension(one.source.path) for one in sound}
         broken = [
             one
-            for one in family
+            for one in members
             if one.source.split not in splits
             and (one.asks or (extension(one.source.path) in formats and one.word not in LOOSE))
         ]
@@ -36,19 +36,17 @@ def families_of(found: Iterable[Candidate]) -> list[Family]:
     return kept
 
 
-def best_family(found: Iterable[Candidate], columns: Columns) -> Family:
-    families = [
-        f for f in families_of(found) if "multiplechoice_" not in f[0].source.path.name.lower()
-    ]
-    if not families:
+def best_set(found: Iterable[Candidate], columns: Columns) -> FileSet:
+    sets = [f for f in file_sets(found) if "multiplechoice_" not in f[0].source.path.name.lower()]
+    if not sets:
         return []
-    ranks = [_rank(family, columns) for family in families]
-    best = [family for family, rank in zip(families, ranks, strict=True) if rank == min(ranks)]
+    ranks = [_rank(members, columns) for members in sets]
+    best = [members for members, rank in zip(sets, ranks, strict=True) if rank == min(ranks)]
     if len(best) == 1 and _splits(best[0]) & {"train", "val"} == {"train"}:
         # A val split under another name may well be this set's, and must not give way to a tenth.
-        best += [f for f in families if _splits(f) & {"train", "val"} == {"val"}]
+        best += [f for f in sets if _splits(f) & {"train", "val"} == {"val"}]
     if len(best) > 1:
-        listed = "".join(f"\n  {_paths(family)}" for family in best)
+        listed = "".join(f"\n  {_paths(members)}" for members in best)
         raise PipelineError(
             f"Found {len(best)} data sets:{listed}\nChoose one by giving --data one of its files, "
             "or join them with --data SPLIT=PATH for each file."
@@ -56,11 +54,11 @@ def best_family(found: Iterable[Candidate], columns: Columns) -> Family:
     return best[0]
 
 
-def settle(family: Family, named: Candidate | None = None) -> list[QuestionFile]:
+def files_by_split(members: FileSet, named: Candidate | None = None) -> list[QuestionFile]:
     """One file for each split, or its shards."""
-    words = {one.word for one in family if one.source.split == "val"}
-    by_split: dict[str, Family] = {}
-    for one in family:  # beside val, eval and dev are splits of their own
+    words = {one.word for one in members if one.source.split == "val"}
+    by_split: dict[str, FileSet] = {}
+    for one in members:  # beside val, eval and dev are splits of their own
         apart = len(words) > 1 and one.word in LOOSE
         by_split.setdefault(one.word if apart else one.source.split, []).append(one)
     sources = []
@@ -94,19 +92,19 @@ def _are_shards(twins: Sequence[Candidate]) -> bool:
     return len(twins) == 1 or (alike and all(one.shard for one in twins))
 
 
-def _rank(family: Family, columns: Columns) -> tuple[bool, ...]:
+def _rank(members: FileSet, columns: Columns) -> tuple[bool, ...]:
     """Lowest first. A table with no split, such as all.csv, yields to files that have one."""
-    first, splits = family[0], _splits(family)
+    first, splits = members[0], _splits(members)
     by_column = "split" in find_fields(first.source.names, columns)
-    only_loose = all(one.word in LOOSE for one in family)
+    only_loose = all(one.word in LOOSE for one in members)
     unsplit = splits == {""}
     trains = "train" in splits or (unsplit and by_column)
     return first.doubtful, not trains, only_loose, unsplit, first.nested
 
 
-def _splits(family: Family) -> set[str]:
-    return {one.source.split for one in family}
+def _splits(members: FileSet) -> set[str]:
+    return {one.source.split for one in members}
 
 
-def _paths(family: Family) -> str:
-    return examples([one.source.path for one in family], 6)
+def _paths(members: FileSet) -> str:
+    return examples([one.source.path for one in members], 6)

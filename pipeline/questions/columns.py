@@ -49,7 +49,7 @@ AGAIN = " (again)"  # tells a header's second column from its first
 
 
 @lru_cache(4096)
-def plain(name: str) -> str:
+def name_key(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.replace(AGAIN, "").lower())
 
 
@@ -76,8 +76,8 @@ def find_fields(names: Iterable[str], columns: Columns) -> Fields:
     names = list(names)
     found = {role: _given(text, names) for role, text in columns.items()}
     taken = {name for given in found.values() for name in given}
-    taken -= {name for name in found.get("group", ()) if plain(name) in USUAL["image"]}
-    free = {plain(name): name for name in reversed(names) if name not in taken}
+    taken -= {name for name in found.get("group", ()) if name_key(name) in USUAL["image"]}
+    free = {name_key(name): name for name in reversed(names) if name not in taken}
     for role in USUAL.keys() - found.keys():
         found[role] = tuple([free[usual] for usual in USUAL[role] if usual in free][:1])
     if "image" not in columns:  # so that a question's second picture is not overlooked
@@ -111,7 +111,7 @@ def require_fields(
         )
     for role, chosen in fields.items():
         for name in chosen:
-            twins = [other for other in names if plain(other) == plain(name)]
+            twins = [other for other in names if name_key(other) == name_key(name)]
             if name + AGAIN in twins or (len(twins) > 1 and role not in columns):
                 raise PipelineError(f"{path} has two columns named '{name}'. Remove or rename one.")
     return fields
@@ -119,10 +119,12 @@ def require_fields(
 
 def check_question(path: Path, names: Sequence[str], columns: Columns) -> None:
     """Beside `sentence`, a field named `query` may as well be the term that found the picture."""
-    rivals = [name for name in names if plain(name) in USUAL["question"]]
-    if "instruction" in map(plain, rivals):  # which may only say how to answer the input
-        rivals += [n for n in names if plain(n) == "input" and n not in columns.values()]
-    is_plain = "question" in columns or any(plain(name).startswith("question") for name in rivals)
+    rivals = [name for name in names if name_key(name) in USUAL["question"]]
+    if "instruction" in map(name_key, rivals):  # which may only say how to answer the input
+        rivals += [n for n in names if name_key(n) == "input" and n not in columns.values()]
+    is_plain = "question" in columns or any(
+        name_key(name).startswith("question") for name in rivals
+    )
     if len(rivals) > 1 and not is_plain:
         raise PipelineError(
             f"{path} has the fields {examples(rivals)}, and any could be the question. Add one of "
@@ -140,7 +142,7 @@ def _given(text: str, names: Sequence[str]) -> tuple[str, ...]:
             return wanted
         if wanted.isdecimal() and len(wanted) < 6:
             return names[int(wanted) - 1] if 0 < int(wanted) <= len(names) else None
-        return next((name for name in names if plain(name) == plain(wanted) != ""), None)
+        return next((name for name in names if name_key(name) == name_key(wanted) != ""), None)
 
     found = [find(part.strip()) for part in ([text] if text in names else text.split("+"))]
     return tuple(filter(None, found)) if text and all(found) else ()

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline.errors import PipelineError
+from pipeline.questions.columns import DOUBTFUL, Columns, find_fields, name_key, require_fields
 from pipeline.questions.dataset import SHARD, QuestionFile
-from pipeline.questions.fields import DOUBTFUL, Columns, find_fields, plain, require_fields
-from pipeline.questions.plain import ANNOTATED
-from pipeline.questions.records import EXTENSIONS, JSON, WORKBOOKS, glance
-from pipeline.questions.sources import HEAD_BYTES, extension, read_bytes
+from pipeline.questions.formats.files import HEAD_BYTES, extension, read_bytes
+from pipeline.questions.formats.records import EXTENSIONS, JSON, WORKBOOKS, peek
+from pipeline.questions.formats.workbooks import unpacked_size
+from pipeline.questions.from_records import ANNOTATED
 from pipeline.questions.splits import SPELLINGS, split_name, split_word
-from pipeline.questions.workbooks import unpacked_size
 
 ASKING = re.compile(
     rb'question|query|conversations|messages|prompt|\?"|\A\s*\[\s*\[', re.IGNORECASE
@@ -36,7 +36,7 @@ CROWD = 200  # more files than this are labels of single pictures, unless their 
 @dataclass(frozen=True)
 class Candidate:
     source: QuestionFile
-    family: tuple[str, ...]  # files are one data set when they differ only in split and format
+    set_key: tuple[str, ...]  # files are one data set when they differ only in split and format
     word: str = ""  # for its split, as its name spells it
     shard: bool = False
     nested: bool = False  # whether it is in a split's own folder
@@ -52,8 +52,8 @@ def scan(folder: Path, columns: Columns, named: Path | None = None) -> list[Cand
     """
     files, folders = listing(folder)
     if named is not None:
-        family = _by_name(named, None).family
-        files = [p for p in files if not _is_large_book(p) or _by_name(p, None).family == family]
+        set_key = _by_name(named, None).set_key
+        files = [p for p in files if not _is_large_book(p) or _by_name(p, None).set_key == set_key]
     return examine_all(files, columns) + scan_splits(folder, folders, columns)
 
 
@@ -67,13 +67,13 @@ def scan_splits(folder: Path, subfolders: Sequence[Path], columns: Columns) -> l
             continue
         for one in examine_all(listing(inner)[0], columns):
             if one.source.kind == "gqa":  # train_all_questions is a folder of shards
-                family = (str(folder.resolve()), *one.family[1:])
-                found.append(replace(one, family=family))
+                set_key = (str(folder.resolve()), *one.set_key[1:])
+                found.append(replace(one, set_key=set_key))
                 continue
             source = replace(one.source, split=one.source.split or split_name(word))
-            family = (str(folder.resolve()), pattern, *one.family[1:])
+            set_key = (str(folder.resolve()), pattern, *one.set_key[1:])
             found.append(
-                replace(one, source=source, family=family, word=one.word or word, nested=True)
+                replace(one, source=source, set_key=set_key, word=one.word or word, nested=True)
             )
     return found
 
@@ -119,10 +119,10 @@ def examine(path: Path, partner: Path | None, columns: Columns) -> Candidate | N
     try:
         head = read_bytes(path, HEAD_BYTES).replace(b"\0", b"")
         large = extension(path) in JSON and path.stat().st_size > SMALL_BYTES
-        if large and not (columns or one.family[-1] == "*" or ASKING.search(head)):
+        if large and not (columns or one.set_key[-1] == "*" or ASKING.search(head)):
             return None  # such as COCO's own annotations, which take seconds to open
         one = _read_start(one, columns, check=False)
-        names = set(map(plain, one.source.names))
+        names = set(map(name_key, one.source.names))
         if names in RESULTS or any(marks <= names for marks in OUR_OUTPUT):
             return None
         if one.source.names or one.source.kind == "table":
@@ -130,10 +130,10 @@ def examine(path: Path, partner: Path | None, columns: Columns) -> Candidate | N
     except PipelineError as error:
         if one.source.names or extension(path) == ".txt":
             question = find_fields(one.source.names, columns).get("question", DOUBTFUL)
-            return replace(one, problem=error, asks=plain(question[0]) not in DOUBTFUL)
+            return replace(one, problem=error, asks=name_key(question[0]) not in DOUBTFUL)
         return replace(one, problem=error, asks=bool(QUESTION_FIELD.search(head)))
     fields = find_fields(one.source.names, columns)
-    doubtful = "question" not in columns and plain(fields.get("question", ("",))[0]) in DOUBTFUL
+    doubtful = "question" not in columns and name_key(fields.get("question", ("",))[0]) in DOUBTFUL
     if doubtful and "answer" not in fields:
         return replace(one, doubtful=True, problem=PipelineError(_captions(path)), asks=False)
     return replace(one, doubtful=doubtful)
@@ -194,13 +194,13 @@ def _read_start(one: Candidate, columns: Columns, check: bool = True) -> Candida
         source = replace(source, split=split_name(name[2]) + "-all" * apart)
         one = replace(
             one,
-            family=(one.family[0], f"{name[1]}*_questions"),
+            set_key=(one.set_key[0], f"{name[1]}*_questions"),
             word=name[2],
             shard=name[0][-1].isdecimal(),
         )
     if kind in ("vqa", "gqa") and not columns:
         return replace(one, source=source)
-    first = glance(path, columns)
+    first = peek(path, columns)
     if first.problems and not first.columns:
         at = min(first.problems)
         raise PipelineError(f"{path}, row {first.numbers[at]}: {first.problems[at]}.")
@@ -215,7 +215,7 @@ def _read_start(one: Candidate, columns: Columns, check: bool = True) -> Candida
         and extension(path) == ".json"
         and fields.keys() >= {"id", "question"}
     ):
-        beside = find_fields(glance(path, columns, ANNOTATED).columns, columns)
+        beside = find_fields(peek(path, columns, ANNOTATED).columns, columns)
         if "answer" in beside and "question" not in beside:  # both lists in one file
             source = replace(source, annotations=path)
     return replace(one, source=replace(source, names=names))

@@ -8,9 +8,9 @@ from typing import IO, Any
 import pyarrow as pa
 
 from pipeline.errors import PipelineError
-from pipeline.questions.batches import Batch, Reading
 from pipeline.questions.cells import Embedded
-from pipeline.questions.sources import decode_json, opened
+from pipeline.questions.formats.batches import Batch, Reading
+from pipeline.questions.formats.files import decode_json, opened
 from pipeline.system.hashes import content_key
 
 PICTURES_AT_ONCE = 8
@@ -37,7 +37,7 @@ def _batches(file: Any, reading: Reading) -> Iterator[Batch]:
     used = {name for names in fields.values() for name in names}
     pictures: dict[str, Iterator[Any]] = {
         field.name: _pictures(file, field.name)
-        if field.name in used and reading.extent != "glance"
+        if field.name in used and reading.extent != "peek"
         else repeat(None)
         for field in schema
         if holds_bytes(field.type)

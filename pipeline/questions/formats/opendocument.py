@@ -11,8 +11,8 @@ from itertools import count, islice
 from typing import Any
 from xml.etree.ElementTree import Element, iterparse
 
-from pipeline.questions.batches import Numbered
 from pipeline.questions.cells import Formatted
+from pipeline.questions.formats.batches import Numbered
 
 TABLE, OFFICE, TEXT = (
     f"{{urn:oasis:names:tc:opendocument:xmlns:{name}:1.0}}" for name in ("table", "office", "text")

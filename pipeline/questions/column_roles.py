@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pipeline.errors import PipelineError
-from pipeline.questions.batches import Batch, Reading
 from pipeline.questions.cells import answers_of, choices_of, image_of, text_of
 from pipeline.questions.choices import READINGS, Choices
-from pipeline.questions.fields import Fields, plain
-from pipeline.questions.records import read_batches
+from pipeline.questions.columns import Fields, name_key
+from pipeline.questions.formats.batches import Batch, Reading
+from pipeline.questions.formats.records import read_batches
 
 T = TypeVar("T")
 IMAGE_MARK = re.compile(r"\s*(?:<\|?(?:image(?:[ _]?[0-9]|_pad)?|vision_(?:start|end))\|?>\s*)+")
 
 
 @dataclass
-class Sheet:
+class ColumnRoles:
     """A cell that cannot be read counts as empty, and its row gains an entry in `problems`."""
 
     path: Path
@@ -28,7 +28,7 @@ class Sheet:
     earlier: bool = False  # as in `Reading`
 
     @classmethod
-    def read(cls, path: Path, reading: Reading) -> "Sheet":
+    def read(cls, path: Path, reading: Reading) -> "ColumnRoles":
         """The whole file. Fields that can fill no role are dropped as it is read."""
         numbers: list[int] = []
         kept: dict[str, list[Any]] = {}
@@ -114,7 +114,7 @@ class Sheet:
             else self.fields.get("choices", ())
         )
         # A-OKVQA's free answers are another task than its choices.
-        if not names or "directanswers" in map(plain, self.fields.get("answer", ())):
+        if not names or "directanswers" in map(name_key, self.fields.get("answer", ())):
             return [Choices(())] * len(self)
         if len(names) == 1:
             return self._field(names[0], choices_of)
@@ -122,7 +122,7 @@ class Sheet:
 
     @property
     def _from_one(self) -> bool:
-        return plain(self.fields["numbered"][0]) in ("answer0", "answer1")
+        return name_key(self.fields["numbered"][0]) in ("answer0", "answer1")
 
     @cached_property
     def _numbered_are_choices(self) -> bool:
@@ -145,7 +145,8 @@ class Sheet:
     def _lists(self, role: str) -> list[list[str]]:
         parts = [
             self._field(
-                name, (lambda c: answers_of(c, True)) if plain(name).endswith("s") else answers_of
+                name,
+                (lambda c: answers_of(c, True)) if name_key(name).endswith("s") else answers_of,
             )
             for name in self.fields.get(role, ("",))
         ]

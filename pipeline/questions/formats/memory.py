@@ -22,13 +22,13 @@ import pyarrow as pa
 from PIL import ExifTags, Image
 
 from pipeline.errors import PipelineError
-from pipeline.questions.batches import Reading
 from pipeline.questions.cells import BASE64
-from pipeline.questions.fields import parse_columns
+from pipeline.questions.columns import parse_columns
+from pipeline.questions.formats.batches import Reading
+from pipeline.questions.formats.files import extension
+from pipeline.questions.formats.parquet import arrow_records
+from pipeline.questions.formats.records import EXTENSIONS
 from pipeline.questions.matching import CONTENT
-from pipeline.questions.parquet import arrow_records
-from pipeline.questions.records import EXTENSIONS
-from pipeline.questions.sources import extension
 from pipeline.questions.splits import split_in, split_name
 from pipeline.system.hashes import content_key
 

@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError, examples, unknown
-from pipeline.questions.candidates import (
+from pipeline.questions.choices import EARLIER, READINGS
+from pipeline.questions.columns import (
+    Columns,
+    check_question,
+    find_fields,
+    found_fields,
+    parse_columns,
+)
+from pipeline.questions.dataset import DataSet, QuestionFile
+from pipeline.questions.discovery.candidates import (
     Candidate,
     examine_all,
     listing,
@@ -16,16 +25,7 @@ from pipeline.questions.candidates import (
     scan,
     scan_splits,
 )
-from pipeline.questions.choices import EARLIER, READINGS
-from pipeline.questions.dataset import DataSet, QuestionFile
-from pipeline.questions.families import best_family, families_of, settle
-from pipeline.questions.fields import (
-    Columns,
-    check_question,
-    find_fields,
-    found_fields,
-    parse_columns,
-)
+from pipeline.questions.discovery.file_sets import best_set, file_sets, files_by_split
 from pipeline.questions.splits import split_in, split_name, split_word
 from pipeline.system.console import say
 
@@ -144,12 +144,12 @@ def _chosen(
 ) -> DataSet:
     """The data set of the first tier that has one."""
     seen: dict[Path, Candidate] = {}
-    family: list[Candidate] = []
+    members: list[Candidate] = []
     for tier in tiers:
         new = [one for one in tier if seen.setdefault(_place(one.source.path), one) is one]
-        family = family or best_family(new, columns)
-    if family:
-        return _data_set(settle(family), seen.values())
+        members = members or best_set(new, columns)
+    if members:
+        return _data_set(files_by_split(members), seen.values())
     broken = [one for one in seen.values() if one.asks or one.word]
     broken.sort(key=lambda one: (not one.asks, one.source.split != "train"))
     if broken and broken[0].problem:
@@ -178,11 +178,11 @@ def _around(file: Path, columns: Columns) -> DataSet:
         alike = [folder for folder in listing(above)[1] if split_word(folder.name)[1] == pattern]
         scans.insert(0, scan_splits(above, alike, columns) if len(alike) > 1 else [])
     for found in scans:
-        for family in families_of(found):
-            own = next((one for one in family if _is(file, one.source)), None)
-            spread = len({one.source.path.parent for one in family}) > 1
+        for members in file_sets(found):
+            own = next((one for one in members if _is(file, one.source)), None)
+            spread = len({one.source.path.parent for one in members}) > 1
             if own and own.problem is None and (found is beside or spread):
-                data = _data_set(settle(family, own), found)
+                data = _data_set(files_by_split(members, own), found)
                 named = next(source for source in data.sources if source.path == own.source.path)
                 return replace(data, named=named, given=[("", file)])
     source = named_source(file, columns)

@@ -6,12 +6,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pipeline.questions.fields import (
+from pipeline.questions.columns import (
     EARLIER_CHOICE,
     Columns,
     Fields,
     find_fields,
-    plain,
+    name_key,
     require_fields,
 )
 
@@ -24,15 +24,15 @@ class Reading:
     """What is asked of a file."""
 
     columns: Columns
-    # A glance at the first records; the fields that we use; or every field, as it is.
-    extent: Literal["glance", "used", "all"] = "used"
+    # A peek at the first records; the fields that we use; or every field, as it is.
+    extent: Literal["peek", "used", "all"] = "used"
     roles: tuple[str, ...] = ("image", "question")  # the last marks the records among other things
     earlier: bool = False  # whether cells mean what they did to a run of formats 1 to 3
     _found: dict[tuple[str, ...], Fields] = field(default_factory=dict)
 
     @property
     def batch_size(self) -> int:
-        return 50 if self.extent == "glance" else 1024
+        return 50 if self.extent == "peek" else 1024
 
     def fields(self, names: Iterable[str]) -> Fields:
         if (key := tuple(names)) not in self._found:
@@ -43,9 +43,9 @@ class Reading:
         fields = require_fields(path, list(names), self.columns, self.roles)
         if self.earlier and "choices" not in self.columns:
             known = tuple(
-                n for n in fields.pop("choices", ()) if EARLIER_CHOICE.fullmatch(plain(n))
+                n for n in fields.pop("choices", ()) if EARLIER_CHOICE.fullmatch(name_key(n))
             )
-            if known and list(map(plain, known)) != ["a", "b"]:
+            if known and list(map(name_key, known)) != ["a", "b"]:
                 fields["choices"] = known
         return fields
 

@@ -5,23 +5,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, takewhile, zip_longest
 from typing import Any
 
-from pipeline.questions.batches import Batch, Numbered, Reading, chunks
 from pipeline.questions.cells import shown
-from pipeline.questions.fields import AGAIN
+from pipeline.questions.columns import AGAIN
+from pipeline.questions.formats.batches import Batch, Numbered, Reading, chunks
 
 MAX_TITLE_ROWS = 50
 PICTURE = re.compile(r"\.(jpe?g|png|webp|bmp|tiff?|gif|ppm|avif|heic|dcm)$", re.IGNORECASE)
 QUESTION_MARKS = ("?", "？", "؟")
 
 
-def grid(numbered: Iterable[Numbered], reading: Reading) -> Iterator[Batch]:
+def row_batches(numbered: Iterable[Numbered], reading: Reading) -> Iterator[Batch]:
     rows = (row for row in numbered if not isinstance(row[1], list) or _filled(row[1]))
     head = list(islice(rows, MAX_TITLE_ROWS + 1))
     if not (first := [cells if isinstance(cells, list) else [] for _, cells in head]):
         return
     at = header_row(first, reading)
     titles = len(list(takewhile(lambda cells: cells and not _filled(cells[1:]), first[:-1])))
-    if at is None and (names := _headless(first[titles:], reading)):
+    if at is None and (names := _without_header(first[titles:], reading)):
         header, body = None, head[titles:]
     else:
         header, body = first[at or 0], head[(at or 0) + 1 :]
@@ -83,7 +83,7 @@ def header_row(rows: Iterable[Sequence[Any]], reading: Reading) -> int | None:
     return None
 
 
-def _headless(rows: Sequence[Sequence[Any]], reading: Reading) -> list[str] | None:
+def _without_header(rows: Sequence[Sequence[Any]], reading: Reading) -> list[str] | None:
     """Names for the columns of a file without a header, if --columns or the cells tell them."""
     width = max(at for cells in rows for at, cell in enumerate([0, *cells]) if cell != "")
     names = [str(position) for position in range(1, min(width, len(rows[0])) + 1)]

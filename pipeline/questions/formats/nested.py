@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from pipeline.questions.batches import Batch, Numbered, Reading
 from pipeline.questions.cells import said_in
+from pipeline.questions.formats.batches import Batch, Numbered, Reading
 
 ASKERS, ANSWERERS = ("human", "user"), ("gpt", "assistant", "model")
 IMAGE_MARK = re.compile(r"\s*<image>\s*")

@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import IO, Any
 
 from pipeline.errors import PipelineError, examples
-from pipeline.questions.batches import Batch, Numbered, Reading
 from pipeline.questions.cells import Formatted
-from pipeline.questions.grids import MAX_TITLE_ROWS, grid, header_row
-from pipeline.questions.number_formats import SIGNIFICANT_DIGITS, shown_as
-from pipeline.questions.opendocument import open_sheets
-from pipeline.questions.sources import check_unpacked, opened
+from pipeline.questions.formats.batches import Batch, Numbered, Reading
+from pipeline.questions.formats.files import check_unpacked, opened
+from pipeline.questions.formats.headers import MAX_TITLE_ROWS, header_row, row_batches
+from pipeline.questions.formats.number_formats import SIGNIFICANT_DIGITS, shown_as
+from pipeline.questions.formats.opendocument import open_sheets
 from pipeline.questions.splits import split_in
 
 MAX_CELLS = 50_000_000
 MAX_ROWS = 1 << 24  # of any spreadsheet program
-GLANCED_ROWS = 256
+PEEKED_ROWS = 256
 MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3}[0-9]{1,8}:[A-Z]{1,3}[0-9]{1,8})"')
 # Excel shows these two in the order of its user's country, which the file does not record.
 SHORT_DATES = {"mm-dd-yy": "m/d/yyyy", "m/d/yy h:mm": "m/d/yyyy h:mm"}
@@ -35,7 +35,7 @@ def workbook(path: Path, reading: Reading) -> Iterator[Batch]:
     """The sheet that has questions; or several, if each is named like a split."""
     with opened(path) as file:
         try:
-            yield from _batches(path, _sheets(path, file, reading.extent == "glance"), reading)
+            yield from _batches(path, _sheets(path, file, reading.extent == "peek"), reading)
         except (PipelineError, MemoryError):
             raise
         except Exception as error:  # on a damaged file, the libraries raise all kinds
@@ -67,7 +67,7 @@ def _batches(path: Path, sheets: Sheets, reading: Reading) -> Iterator[Batch]:
             "Name the sheets train, val and test, or keep only one."
         )
     for name in splits or fitting or list(filled)[:1]:
-        for batch in grid(filled[name], reading):
+        for batch in row_batches(filled[name], reading):
             if len(splits) > 1:
                 batch.columns.setdefault("split", [split_in(name)] * len(batch.numbers))
             yield batch
@@ -86,7 +86,7 @@ def _limited(path: Path, rows: Iterable[Numbered], stored: bool) -> Iterator[Num
             yield number, [getattr(cell, "value", cell) for cell in cells] if stored else cells
 
 
-def _sheets(path: Path, file: IO[bytes], glance: bool) -> Sheets:
+def _sheets(path: Path, file: IO[bytes], peek: bool) -> Sheets:
     """By the file's content: programs save one kind under another's extension."""
     check_unpacked(path, unpacked_size(path))
     is_zip = zipfile.is_zipfile(file)
@@ -97,15 +97,15 @@ def _sheets(path: Path, file: IO[bytes], glance: bool) -> Sheets:
         return _old_excel(file)
     archive = zipfile.ZipFile(file)
     if "content.xml" in archive.namelist():
-        return open_sheets(archive, GLANCED_ROWS if glance else None)
+        return open_sheets(archive, PEEKED_ROWS if peek else None)
     import openpyxl
 
     with warnings.catch_warnings(action="ignore"):  # of features that it would not write back
         book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-    return {sheet.title: partial(_excel_rows, sheet, glance) for sheet in book.worksheets}
+    return {sheet.title: partial(_excel_rows, sheet, peek) for sheet in book.worksheets}
 
 
-def _excel_rows(sheet: Any, glance: bool) -> Iterator[Numbered]:
+def _excel_rows(sheet: Any, peek: bool) -> Iterator[Numbered]:
     def value(cell: Any) -> Any:
         if cell.value is None or cell.data_type == "e":
             return ""
@@ -115,7 +115,7 @@ def _excel_rows(sheet: Any, glance: bool) -> Iterator[Numbered]:
 
     def rows() -> Iterator[Numbered]:
         found = iter(sheet.rows)
-        for first in range(1, GLANCED_ROWS if glance else MAX_ROWS + 2, 64):
+        for first in range(1, PEEKED_ROWS if peek else MAX_ROWS + 2, 64):
             with warnings.catch_warnings(action="ignore"):
                 some = list(islice(found, 64))
             for number, row in enumerate(some, first):
@@ -126,7 +126,7 @@ def _excel_rows(sheet: Any, glance: bool) -> Iterator[Numbered]:
     from openpyxl.utils.escape import unescape
 
     sheet.reset_dimensions()  # what a file states is often wrong, and would pad every row
-    return _unmerged(rows(), () if glance else _excel_merged(sheet))
+    return _unmerged(rows(), () if peek else _excel_merged(sheet))
 
 
 def _excel_merged(sheet: Any) -> Merged:
