@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from benchmarks import answering, cluster, extraction, growth, shortcuts, training
+from benchmarks import answering, cluster, extraction, growth, release, shortcuts, training
 from benchmarks.bench import Bench
 from pipeline.encoders.defaults import BLIP, DEFAULT_SOURCES, SIGLIP
 
@@ -15,7 +15,7 @@ USUAL = (
 )
 LONGER = (
     *(extraction.encoders, training.evaluate, training.finetune, training.score),
-    *(growth.stages, growth.memory, growth.vqa, cluster.dask, shortcuts.shortcuts),
+    *(growth.stages, growth.memory, growth.vqa, cluster.dask, shortcuts.shortcuts, release.release),
 )
 PARTS = {part.__name__: part for part in (*USUAL, *LONGER)}
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -44,6 +44,7 @@ def _listed(title: str, parts: tuple[Any, ...]) -> str:
 @click.option("--siglip", default=DEFAULT_SOURCES[SIGLIP], help="SigLIP's name or folder.")
 @click.option("--blip", default=DEFAULT_SOURCES[BLIP], help="BLIP's name or folder.")
 @click.option("--set", "settings", multiple=True, help="Passed on to each training.")
+@click.option("--against", type=FOLDER, help="A checkout of another release, for `release`.")
 def main(parts: tuple[str, ...], **options: Any) -> None:
     """Time real commands, with their defaults, beside the stock recipes."""
     if options["real"] and not options["originals"]:

@@ -11,7 +11,7 @@ from benchmarks.training import beyond
 DAQUAR_PER_IMAGE = 8.6
 
 
-def _questions(bench: Bench, images: int) -> tuple[Path, list[tuple[str, ...]]]:
+def questions_on(bench: Bench, images: int) -> tuple[Path, list[tuple[str, ...]]]:
     """A folder, and all the questions about so many of its pictures."""
     if bench.real and bench.originals:
         rows = read_table(bench.real / "train.csv")
@@ -25,7 +25,7 @@ def _questions(bench: Bench, images: int) -> tuple[Path, list[tuple[str, ...]]]:
 def blip(bench: Bench) -> None:
     """`predict` with BLIP's prior, from pixels, beside transformers' `generate`."""
     images, run = bench.sized(24, 1_000), bench.small_run("blip")
-    (folder, rows), output = _questions(bench, images), bench.work / "predicted.csv"
+    (folder, rows), output = questions_on(bench, images), bench.work / "predicted.csv"
     one, table = (write_table(bench.work / f"{n}-rows.csv", rows[:n]) for n in (1, len(rows)))
     fewer = ("--rows", 512 if bench.device["gpu"] else 8)
 

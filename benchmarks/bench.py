@@ -26,6 +26,7 @@ class Bench:
     siglip: str
     blip: str
     settings: tuple[str, ...]
+    against: Path | None
 
     def __post_init__(self) -> None:
         """What was made from other photos or weights is never taken for this job's."""

@@ -32,12 +32,17 @@ def peak_bytes(usage: Any) -> int:
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def python(*arguments: object, until: str | None = None) -> Timed:
-    """With `until`, stop the process at its first message that starts so."""
+def python(*arguments: object, until: str | None = None, checkout: Path | None = None) -> Timed:
+    """With `until`, stop the process at its first message that starts so.
+
+    It runs in the `checkout`, whose modules then come first.
+    """
     began, messages = time.perf_counter(), []
     with tempfile.TemporaryFile("w+") as output:
         command = [sys.executable, *map(str, arguments)]
-        process = subprocess.Popen(command, stdout=output, stderr=subprocess.PIPE, text=True)
+        process = subprocess.Popen(
+            command, stdout=output, stderr=subprocess.PIPE, text=True, cwd=checkout
+        )
         assert process.stderr is not None
         stopped = None
         for line in process.stderr:
@@ -55,5 +60,5 @@ def python(*arguments: object, until: str | None = None) -> Timed:
         return Timed((stopped or time.perf_counter()) - began, peak_bytes(usage), output.read())
 
 
-def pipeline(*arguments: object, until: str | None = None) -> Timed:
-    return python("-m", "pipeline", *arguments, "--json", until=until)
+def pipeline(*arguments: object, until: str | None = None, checkout: Path | None = None) -> Timed:
+    return python("-m", "pipeline", *arguments, "--json", until=until, checkout=checkout)
