@@ -17,10 +17,12 @@ from pipeline.data.provenance import column_hashes, fingerprints
 from pipeline.errors import MissingPicturesError, PipelineError, examples
 from pipeline.questions import holdout
 from pipeline.questions.dataset import UNSPLIT, DataSet
+from pipeline.questions.matching import CONTENT
 from pipeline.questions.splits import split_name
 from pipeline.questions.table import Split, distinct, flat_answers
 from pipeline.runs.manifest import Division
 from pipeline.system.console import say
+from pipeline.system.shell import quoted
 
 FOLD, HELD_OUT = "fold", "inner"
 Store = TypeVar("Store", bound=Pictures)
@@ -52,7 +54,7 @@ class Located:
             if not skip_missing or lacking.all():
                 raise MissingPicturesError(
                     f"{problem} It has {len(ready):,} images ({examples(store.images, 2)}).",
-                    "Run `pipeline extract` on the folder with the others, or mend the questions",
+                    _extracting(store, references[missing[0]]),
                     not lacking.all(),
                 )
             say(f"Left out of '{split.name}': {problem}")
@@ -94,6 +96,16 @@ class Located:
         given = np.bincount(owner, column_hashes(answers) % 2**32, len(self.table))
         picture = np.argsort(np.argsort(self.images.keys))[self.images.of_question]
         return self.take(np.lexsort((given, column_hashes(self.table["question"]), picture)))
+
+
+def _extracting(store: Pictures, reference: str) -> str:
+    into = quoted("--features", store.path)
+    if reference.startswith(CONTENT):
+        return (
+            f"Add those that the rows hold with `pipeline extract --images FILE.parquet {into}`, "
+            f"or in Python with `pipeline.extract(rows, {store.path!r})`"
+        )
+    return f"Add the others with `pipeline extract --images DIR {into}`, or mend the questions"
 
 
 class Splits(Generic[Store]):

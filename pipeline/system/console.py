@@ -12,6 +12,10 @@ from tqdm import tqdm
 from tqdm.utils import disp_len, disp_trim
 
 PLAIN_LINE_SECONDS = 10
+PLAIN_LINE = (
+    "{desc}: {percentage:3.0f}% {n_fmt}/{total_fmt} "
+    "[{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
+)
 COLUMNS, TITLE_COLUMNS = 80, 40
 # What a terminal would obey and not show: control codes, and marks that reorder the text.
 CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -95,7 +99,7 @@ class Progress:
                 self._done,
                 self._total,
                 now - self._start,
-                ncols=0,
+                bar_format=PLAIN_LINE if self._total else None,
                 prefix=self._title,
                 postfix=self.note,
                 initial=self._first,
