@@ -45,9 +45,9 @@ class Features(NamedTuple):
 
     @classmethod
     def of_tokens(cls, tokens: Tensor, extra: int | None) -> "Features":
-        """Without `extra`, the map is the largest square that the tokens can fill."""
+        """Where `extra` is not known, there may be a class token."""
         side = math.isqrt(tokens.shape[1] - (extra or 0))
-        extra = extra or tokens.shape[1] - side * side
+        extra = extra or int(tokens.shape[1] > side * side)
         if extra > MOST_EXTRA or side * side + extra != tokens.shape[1]:
             raise ValueError(f"its {tokens.shape[1]} tokens are no map of the picture")
         return cls(tokens[:, extra:].unflatten(1, (side, side)), tokens[:, :extra])

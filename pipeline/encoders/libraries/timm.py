@@ -40,6 +40,8 @@ class Timm(Adapter):
         if published["fixed_input_size"] and isinstance(arguments.get("img_size"), int):
             own = arguments["img_size"]
         classes = arguments.get("num_classes", given.get("num_classes", published["num_classes"]))
+        if given.get("architectures") == ["TimmWrapperModel"]:  # transformers drops the classifier
+            classes = 0
         config = {
             "architecture": name,
             "arguments": arguments
@@ -88,6 +90,10 @@ def is_channels_last(model: Any) -> bool:
 
 def features_of(model: Any, x: Tensor) -> Features:
     y = model.forward_features(x)
+    y = y[-1] if isinstance(y, list) else y  # of several branches, as CrossViT has, the widest
+    if y.ndim == 3 and y.shape[1] <= 2:  # PiT returns only its class tokens
+        maps = model.forward_intermediates(x, 1, intermediates_only=True)[0]
+        return Features(maps.permute(0, 2, 3, 1), y)
     if y.ndim == 3:
         return Features.of_tokens(y, getattr(model, "num_prefix_tokens", None))
     return Features.of_maps(y if is_channels_last(model) else y.permute(0, 2, 3, 1))

@@ -31,7 +31,7 @@ from pipeline.encoders.spec import IMAGENET_MEAN, IMAGENET_SPREAD
 from pipeline.encoders.tokens import TOKENIZER, Splitter, as_tensor, read_tokenizer, special_token
 from pipeline.errors import PipelineError
 from pipeline.system.console import say
-from pipeline.system.tensors import Tensors, prefixed, under
+from pipeline.system.tensors import Tensors, under
 
 BACKBONES = {
     "siglip_vision_model": SIGLIP,
@@ -56,6 +56,10 @@ IGNORED += (
     "label2id",
 )
 UNUSED = re.compile(r"(^|\.)(pooler\.|mask_token$|num_batches_tracked$|logit_(scale|bias)$)")
+
+
+class UnfitTensorError(ValueError):
+    """One is missing, or has another shape than the settings call for."""
 
 
 def essentials(config: Config) -> Config:
@@ -103,9 +107,11 @@ def build(kind: Any, settings: Any, tensors: Tensors) -> Any:
         )
     if wrong := sorted(report["mismatched_keys"]):
         name, found, wanted = wrong[0]
-        raise ValueError(f"{name} is {tuple(found)}, where its settings call for {tuple(wanted)}")
+        raise UnfitTensorError(
+            f"{name} is {tuple(found)}, but its settings call for {tuple(wanted)}"
+        )
     if missing := [name for name in report["missing_keys"] if not UNUSED.search(name)]:
-        raise ValueError(f"it lacks the tensor {min(missing)}")
+        raise UnfitTensorError(f"it lacks the tensor {min(missing)}")
     return model
 
 
@@ -154,8 +160,11 @@ class Transformers(Adapter):
     def read(self, checkpoint: Checkpoint) -> None:
         tensors, settings = checkpoint.tensors(*self.weight_files), self._settings()
         towers = {name: found for name in tensors if (found := IMAGE_TOWER.match(name))}
+        # Some towers' classes hold all their layers under that same name again.
+        nested = dict(build(None, _seeing(settings), {}).named_children())
         self.vision = {
-            name[found.end() :]: tensors[name] for name, found in towers.items()
+            name[found.start(2) if found[2] in nested else found.end() :]: tensors[name]
+            for name, found in towers.items()
         } or tensors
         if not hasattr(settings, "text_config"):
             return None
@@ -212,7 +221,8 @@ class Transformers(Adapter):
 
     def text_side(self, kind: str | None = None) -> Any:
         """The whole model but for the image tower's layers, whose work a store holds."""
-        return build(kind, self._settings(layers=0), prefixed(VISION, self.vision) | self.text)
+        vision = {VISION + name.removeprefix(VISION): t for name, t in self.vision.items()}
+        return build(kind, self._settings(layers=0), vision | self.text)
 
     def _settings(self, layers: int | None = None) -> Any:
         settings = settings_of(self.config["model"])
@@ -227,13 +237,15 @@ class Transformers(Adapter):
             return False
         if not any(name.startswith("text_model.") for name in self.text):
             return False
-        model, x = self.text_side(), torch.linspace(-1, 1, 3 * self.size**2)
-        x = x.view(1, 3, self.size, self.size)
+        x = torch.linspace(-1, 1, 3 * self.size**2).view(1, 3, self.size, self.size)
         try:
+            model = self.text_side()
             ours = self.image_head().run(self._features(model.vision_model)(x))
             theirs = model.get_image_features(**self._inputs(model.vision_model)(x)).pooler_output
             return ours.shape == theirs.shape and ours.allclose(theirs, atol=1e-4)
-        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        except UnfitTensorError:
+            raise
+        except Exception:  # it is built in another way than CLIP and SigLIP are
             return False
 
     def _inputs(self, model: Any) -> Callable[[Tensor], Config]:
@@ -244,7 +256,7 @@ class Transformers(Adapter):
             given: Config = {"pixel_values": grey(x) if one_band else x.flip(1) if bgr else x}
             if "interpolate_pos_encoding" in takes:
                 given["interpolate_pos_encoding"] = True
-            if "noise" in takes:  # a masked autoencoder, which would drop patches and shuffle them
+            if settings.model_type == "vit_mae":  # it would drop patches, and shuffle the rest
                 settings.mask_ratio, count = 0.0, (x.shape[2] // settings.patch_size) ** 2
                 given["noise"] = torch.arange(count, device=x.device).expand(len(x), -1)
             if "spatial_shapes" in takes:  # SigLIP 2 for any resolution takes its patches cut out
@@ -292,12 +304,13 @@ def _preprocessing(checkpoint: Checkpoint, backbone: str, seeing: Any) -> tuple[
     given = {
         k: v for k, v in essentials(given.get("image_processor", given)).items() if v is not None
     }
+    kind = _processor_class(given, backbone)
     if not given:
         say(f"'{checkpoint.name}' has no preprocessor_config.json, so the usual one is used.")
     if backbone == DINOV2:  # it borrows a processor whose own statistics are CLIP's
         given = {"image_mean": IMAGENET_MEAN, "image_std": IMAGENET_SPREAD} | given
     one_band = getattr(seeing, "num_channels", 3) == 1
-    processor = _processor_class(given, backbone).from_dict(given | {"do_convert_rgb": False})
+    processor = kind.from_dict(given | {"do_convert_rgb": False})
     plain = [Image.new("RGB", (256, 256), name) for name in ("black", "white", "red")]
     x = processor([p.convert("L") if one_band else p for p in plain], return_tensors="pt")[
         "pixel_values"
