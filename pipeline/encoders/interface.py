@@ -3,6 +3,7 @@
 import importlib
 import logging
 import math
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from pipeline.system.tensors import Tensors
 
 MOST_EXTRA = 16  # class and register tokens
 PACKAGES = {"open_clip": "open_clip_torch"}  # where pip's name differs
+ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 _building = threading.RLock()  # transformers patches torch while it builds a model
 
 
@@ -133,6 +135,10 @@ def library(name: str) -> Iterator[Any]:
                 lambda bar, a, k: bar(*a, **k | {"disable": True})
             )
             undo.callback(module.logging.set_tqdm_hook, hidden)
+            # Weights that other threads load stay in their heaps once freed, doubling the memory.
+            if ONE_THREAD not in os.environ:
+                os.environ[ONE_THREAD] = "1"
+                undo.callback(os.environ.pop, ONE_THREAD)
         yield module
 
 

@@ -118,6 +118,6 @@ def _choose(checkpoint: Checkpoint) -> tuple[str, int]:
     if refusals:
         raise refusals[0]
     raise PipelineError(
-        f"'{checkpoint.name}' has no {CONFIG} that names a model of {' or '.join(ADAPTERS)}. Check "
+        f"'{checkpoint.name}' has no {CONFIG} that names a model ({', '.join(ADAPTERS)}). Check "
         "the name, or give a folder that one of those libraries saved."
     )

@@ -106,7 +106,10 @@ class Blip:
         # which transformers' tokenizer leaves there.
         if (first := self._settings.bos_token_id + 1) == len(self._rows) - 1:
             rows = [[first, *ids[1:]] for ids in rows]
-        question, answer, logits = self._answer(features.to(self.device), rows)
+        # In bfloat16, a product of one row is rounded in another way than those of several.
+        filler = [rows[0][:1]] * (len(rows) == 1)
+        found = self._answer(features.to(self.device), rows + filler)
+        question, answer, logits = (part[: len(rows)] for part in found)
         likeliest = logits.topk(min(LIKELIEST, logits.shape[1]))
         meaning = likeliest.values.softmax(1)[:, None] @ self._directions(likeliest.indices)
         return Reading(question, answer, logits.logsumexp(1), normalize(meaning[:, 0]))

@@ -8,6 +8,7 @@ from torch.nn.functional import adaptive_avg_pool2d, normalize
 from torch.testing import assert_close
 
 import pipeline
+from pipeline.encoders.pretrained import adapter_of
 from pipeline.inference.evaluation import evaluate_run
 from pipeline.models.catalogue import build_model
 from pipeline.models.interface import Shape
@@ -16,7 +17,7 @@ from pipeline.runs.folder import Run, open_run
 from pipeline.settings import ModelSettings
 from pipeline.training import fixed_files
 from tests.models.test_models import IMAGE_OF, QUESTIONS, batch_of
-from tests.pretrained.support import EXACT, original
+from tests.pretrained.support import EXACT, TEXTS, original, read
 from tests.support.checkpoints import tokenizer
 from tests.support.project import SMALL, ok, settings
 
@@ -142,6 +143,16 @@ def test_blips_chances_and_meanings_are_those_of_a_slow_version(given, tiny):
         priors = torch.stack([chances[[ids[0] for ids in spelt]], meanings @ meaning / 0.08])
         assert_close(batch.summary[row], torch.cat([states[0, 0], head.transform(said)]), **EXACT)
         assert_close(batch.priors[row], centred(priors), **EXACT)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_blips_reading_of_a_question_does_not_depend_on_the_others(tiny, precision):
+    blip = Blip(adapter_of(*read(tiny["blip"])), torch.device("cpu"), precision)
+    picture = torch.linspace(-2, 2, 17 * 32).sin().view(17, 32)
+    together = blip.read(picture, TEXTS * 10)
+    for row, question in enumerate(TEXTS):
+        for alone, among in zip(blip.read(picture, [question]), together, strict=True):
+            assert_close(alone[0], among[row], **EXACT)
 
 
 def test_blip_on_the_pictures_that_it_learnt_from_is_called_out(project, tiny):

@@ -173,6 +173,34 @@ def test_timm(tmp_path, name):
     check_features(spec, vision, as_rows(states, getattr(model, "num_prefix_tokens", 0)))
 
 
+def test_timm_where_only_class_tokens_are_returned(tmp_path):
+    small = {"base_dims": [8] * 3, "depth": [1] * 3, "heads": [1, 2, 4]}
+    spec, vision, _ = read(tiny.make_timm(tmp_path, "pit_ti_224", 80, **small))
+    model, seen = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval(), []
+    model.transformers.register_forward_hook(lambda _, given, result: seen.append(result[0]))
+    token = model.forward_features(normalized(pictures(80)))
+    check_features(spec, vision, torch.cat([as_rows(seen[0], 0), token], 1))
+
+
+def test_timm_as_transformers_saves_it(tmp_path):
+    own = read(tiny.make_timm(tmp_path / "own"))
+    transformers.AutoModel.from_pretrained(tmp_path / "own").save_pretrained(tmp_path / "wrapped")
+    check_features(*read(tmp_path / "wrapped")[:2], features(*own[:2], pictures()))
+
+
+def test_a_tower_whose_class_wraps_it_once_more(tmp_path):
+    settings = {"text_config": tiny.TEXT, "vision_config": tiny.VISION, "projection_dim": 32}
+    spec, vision, _ = read(tiny.make_vision_model(tmp_path, "OwlViT", **settings))
+    check_features(
+        spec, vision, as_rows(original(tmp_path).vision_model(normalized(pictures()))[0], 1)
+    )
+
+
+def test_tokens_that_are_no_map_are_refused():
+    with pytest.raises(ValueError, match="8 tokens are no map"):
+        Features.of_tokens(torch.zeros(1, 8, 4), None)
+
+
 def test_timm_at_another_size_and_with_one_band(tmp_path):
     spec, vision, _ = read(tiny.make_timm(tmp_path, in_chans=1), 48)
     model = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, img_size=48).eval()

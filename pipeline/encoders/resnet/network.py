@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.encoders.accelerate.convolution import Convolution, scale_and_shift
+from pipeline.encoders.interface import library
 from pipeline.encoders.resnet.attention import Condition, SelfAttention
 from pipeline.encoders.resnet.layout import STEM, Place, places
 from pipeline.encoders.spec import IMAGENET_MEAN, IMAGENET_SPREAD, Colour
@@ -16,10 +17,8 @@ from pipeline.system.tensors import Tensors
 
 def empty_resnet(architecture: str) -> Any:
     """torchvision's module, with shapes but no values."""
-    from torchvision.models import get_model  # it takes a second, and most commands need none
-
-    with torch.device("meta"):
-        return get_model(architecture)
+    with library("torchvision") as torchvision, torch.device("meta"):
+        return torchvision.models.get_model(architecture)
 
 
 class Stem(nn.Module):
