@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -20,16 +21,29 @@ ROOT = Path(__file__).parents[2]
 ONLY_PARSED = re.compile(r"pipeline serve|s3://|tcp://|--workers|obj36|\.h5|--split submission")
 RESNET = (*TINY, "--stage", 3)
 QUICK = settings(epochs=1)
+WALKTHROUGH = ROOT / "docs/walkthrough.md"
+
+
+def commands_on(page):
+    """A list of lines for each block."""
+    text = page.read_text().replace("\\\n", " ")
+    # What follows a download needs it, so the papers' headlines are one block.
+    text = re.sub(r"```\n\n```sh\n(?=#.*\npipeline download)", "", text)
+    found = re.findall(r"^```sh\n(.*?)^```", text, re.M | re.S)
+    return [re.findall(r"^pipeline .*", block, re.M) for block in found]
 
 
 def blocks():
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
-        text = page.read_text().replace("\\\n", " ")
-        # What follows a download needs it, so the papers' headlines are one block.
-        text = re.sub(r"```\n\n```sh\n(?=#.*\npipeline download)", "", text)
-        for number, block in enumerate(re.findall(r"^```sh\n(.*?)^```", text, re.M | re.S)):
-            if lines := [line for line in block.splitlines() if line.startswith("pipeline ")]:
-                yield pytest.param(lines, id=f"{page.stem}-{number + 1}")
+    for page in [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {WALKTHROUGH})]:
+        for number, lines in enumerate(commands_on(page)):
+            if lines:
+                yield pytest.param(page, lines, id=f"{page.stem}-{number + 1}")
+
+
+def save_files_shown(page):
+    shown = r"Save this as `(\S+)`:\n\n```\w+\n(.*?)^```"
+    for name, content in re.findall(shown, page.read_text(), re.M | re.S):
+        Path(name).write_text(content)
 
 
 def drawn(folder, version, into):
@@ -48,8 +62,8 @@ def fetch(archives, folder):
 def supply_placeholders():
     for name in ("photo.jpg", "scan.png"):
         shutil.copy("images/0.png", name)
-    shutil.copytree("images", "new")
-    shutil.copy(ROOT / "examples/stacked_attention.py", ".")
+    for name in ("new", "scans"):
+        shutil.copytree("images", name)
     copies = {"a": "train", "b": "test", "c": "val", "new": "test", "questions": "test"}
     for name, split in copies.items():
         shutil.copy(f"{split}.csv", f"{name}.csv")
@@ -60,39 +74,66 @@ def supply_placeholders():
     Path("theirs.json").write_text(json.dumps(answers))
 
 
-def shrunk(words, tiny):
+def shrunk(words, tiny, pretrained):
     """What is added to a command. The later of two options wins."""
     light = (*QUICK, *settings(sentence_encoder=tiny["sentence_encoder"]))
     plain = (*QUICK, *settings(word_vectors="none"))
-    pretrained = re.search("siglip|blip", " ".join(words))
+    if "--epochs" in words:
+        light, plain = (*light, "--epochs", 1), (*plain, "--epochs", 1)
+    own_encoder = re.search("siglip|blip|--attention|--like", " ".join(words))
     return {
         "fit": light,
-        "extract": () if pretrained or "--attention" in words else RESNET,
+        "extract": () if own_encoder else RESNET,
         "train": light if pretrained else plain,
         "finetune": (*RESNET, "--blocks", "3:2", *plain),
-        "ablate": ("--seeds", 1, *plain),
+        "ablate": ("--seeds", 1, *(light if pretrained else plain)),
     }.get(words[0], ())
 
 
-@pytest.mark.parametrize("lines", [*blocks()])
-def test_a_block_runs_as_it_is_written(lines, request, tiny, monkeypatch):
+@pytest.fixture(autouse=True)
+def offline(tiny, monkeypatch):
     monkeypatch.setattr(downloads, "download_all", fetch)
     monkeypatch.setitem(DEFAULT_SOURCES, SIGLIP, str(tiny["siglip"]))
     monkeypatch.setitem(DEFAULT_SOURCES, BLIP, str(tiny["blip"]))
     monkeypatch.syspath_prepend(Path.cwd())
+
+
+def test_the_walkthrough_runs_from_top_to_bottom(tiny, monkeypatch):
+    script = runpy.run_path(str(ROOT / "examples/draw_scenes.py"))
+    script["write"](Path("scenes"), {name: min(n, 4) for name, n in script["SCENES"].items()})
+    monkeypatch.chdir("scenes")
+    shown = re.search(r"^```csv\n(.*?)^```", WALKTHROUGH.read_text(), re.M | re.S)[1]
+    assert Path("train.csv").read_text().startswith(shown)
+    run([line for lines in commands_on(WALKTHROUGH) for line in lines], tiny)
+    assert len(Path("answers.csv").read_text().splitlines()) == 4
+    assert Path("model.vqa").exists()
+
+
+@pytest.mark.parametrize(("page", "lines"), [*blocks()])
+def test_a_block_runs_as_it_is_written(page, lines, request, tiny):
+    save_files_shown(page)
     text = "\n".join(lines)
     if "coco/" in text and "download" not in text:
         drawn(Path.cwd(), "vqa2", "vqa")
         shutil.copy(next(Path("coco").rglob("*.jpg")), "photo.jpg")
-        if re.search("verify|ablate", text):
+        if "ablate" in text:
             ok("extract", "--images", "coco", *RESNET)
     elif "download" not in text:
         request.getfixturevalue("project" if re.search("e (fit|train)", text) else "trained")
         supply_placeholders()
-        if "pipeline extract" in text:
+        if re.search("pipeline extract|glimpses", text) and "--like" not in text:
             shutil.rmtree("features.zarr")
-        if "runs/other" in text:
+        if "--drop-damaged" in text:
+            ok("extract", "--images", "images", *RESNET)
+        if "glimpses" in text:
+            ok("extract", "--images", "images", "--backbone", "siglip")
+        if re.search("report.*runs/other", text):
             shutil.copytree("runs/default", "runs/other")
+    run(lines, tiny)
+
+
+def run(lines, tiny):
+    pretrained = re.search("siglip|glimpses", " ".join(lines))
     for line in lines:
         _, *words = shlex.split(line, comments=True)
         if ONLY_PARSED.search(line) or "attention2" in words:  # whose networks are the papers'
@@ -102,5 +143,5 @@ def test_a_block_runs_as_it_is_written(lines, request, tiny, monkeypatch):
             continue
         if words[0] == "train" and words[1:2] == ["--data"]:  # such lines are alternatives
             shutil.rmtree("runs", ignore_errors=True)
-        result = invoke(*words, *shrunk(words, tiny))
+        result = invoke(*words, *shrunk(words, tiny, pretrained))
         assert result.exit_code == 0, f"{line}\n{result.stderr}"

@@ -1,4 +1,5 @@
 import re
+import tomllib
 from pathlib import Path
 
 from pipeline.cli.group import COMMANDS
@@ -18,8 +19,19 @@ def test_every_preset_is_listed_with_its_published_figure():
 
 
 def test_every_setting_is_documented():
-    text = (DOCS / "training.md").read_text()
+    text = (DOCS / "settings.md").read_text()
     assert [key for key in FIELDS if f"`{key}`" not in text] == []
+
+
+def test_the_map_of_the_code_has_every_package_in_the_order_of_its_layers():
+    project = tomllib.loads((DOCS.parent / "pyproject.toml").read_text())
+    (layers,) = [
+        c["layers"] for c in project["tool"]["importlinter"]["contracts"] if "containers" in c
+    ]
+    expected = [name for layer in layers[::-1] for name in layer.split(" | ")]
+    table = (DOCS / "code.md").read_text().partition("| in `pipeline/`")[2].partition("\n\n")[0]
+    names = re.findall(r"`(\w+)", " ".join(re.findall(r"^\| (`.*?) \|", table, re.M)))
+    assert names == [name for name in expected if name not in ("errors", "__main__")]
 
 
 def test_every_commands_help_has_an_example():
@@ -28,7 +40,7 @@ def test_every_commands_help_has_an_example():
 
 
 def test_every_link_leads_somewhere():
-    for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
+    for page in [*DOCS.parent.glob("*.md"), *DOCS.glob("*.md")]:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
