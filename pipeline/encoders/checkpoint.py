@@ -40,7 +40,10 @@ def is_checkpoint(name: str) -> bool:
 
 
 class Checkpoint:
-    def __init__(self, name: str) -> None:
+    def __init__(
+        self, name: str, option: str = "--weights (in `fit`, BLIP's to --blip-weights)"
+    ) -> None:
+        """`option` is how a user names another one."""
         self.name, path = name, Path(name).expanduser()
         self._folder = path.parent if path.name == WEIGHTS and path.is_file() else path
         self._hub = None
@@ -50,7 +53,7 @@ class Checkpoint:
                     f"'{name}' is neither a folder nor a name on Hugging Face. Give the folder "
                     f"that holds {CONFIG} and {WEIGHTS}, or a name such as owner/model."
                 )
-            self._hub = Repository(name, "give a folder that holds the checkpoint")
+            self._hub = Repository(name, f"give the checkpoint's folder to {option}")
 
     @property
     def revision(self) -> str | None:

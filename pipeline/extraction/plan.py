@@ -104,12 +104,31 @@ def plan_store(
 def plan_for(
     options: dict[str, Any], preset: str | None, found: Listing, store: Folder, auto: Auto
 ) -> Plan:
-    if (request := resnet_request(options, preset, made_with(store))) is not None:
+    """Where no option names an encoder, an existing store's own is meant."""
+    made = made_with(store)
+    if made and preset is None and not options.keys() & {"backbone", "weights", "stage", "size"}:
+        with suppress(DamagedFileError):
+            spec = _handled(made, Handling.among(options), made, auto)
+            tensors = stored_weights(store, made), stored_text(store, made)
+            return Plan(Layout.new(spec, made.weights_source), *tensors)
+        options = options | _options_of(made, store)  # a damaged copy is mended from the source
+    if (request := resnet_request(options, preset, made)) is not None:
         return Plan(*plan_store(request, found, store, auto), {})
     named = options.get("backbone") or f"'{options['weights']}'"
     ignored = {"stage": options.get("stage"), "preset": preset}
     refuse_ignored(ignored, f"{named} is none of torchvision's ResNets")
     return _plan_pretrained(options, store, auto)
+
+
+def _options_of(made: Extraction, store: Folder) -> dict[str, Any]:
+    if made.attention or made.weights_source is None:
+        option = "--attention" if made.attention else "--like"
+        raise PipelineError(
+            f"The weights in {store} are missing or damaged. Add {option} RUN, with the run that "
+            "they came from, to mend them."
+        )
+    cut = {"backbone": made.backbone, "stage": made.stage} if made.is_cut else {}
+    return cut | {"weights": made.weights_source, "size": made.size}
 
 
 def refuse_ignored(options: dict[str, Any], reason: str) -> None:

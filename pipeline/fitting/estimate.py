@@ -5,11 +5,12 @@ from collections.abc import Collection, Mapping
 
 import torch
 
-from pipeline.encoders.checkpoint import WEIGHTS, Checkpoint
+from pipeline.encoders.checkpoint import WEIGHTS
 from pipeline.encoders.defaults import DEFAULT_SOURCES
 from pipeline.fitting.stores import Encoding
 from pipeline.system.console import human_bytes, say
 from pipeline.system.devices import has_bf16
+from pipeline.text.sentences import sentence_checkpoint
 
 # Operations in GFLOP, and the share of a matrix product's rate that the whole command reaches.
 TRAINED_QUESTION, EFFICIENCY = 4.0, 0.8
@@ -30,7 +31,7 @@ def announce(
             cost = encoding.cost()
             downloads[encoding.weights or DEFAULT_SOURCES[encoding.family]] = cost.download
             work += lacking * cost.picture + questions * cost.question
-    downloads[sentences] = Checkpoint(sentences).download_bytes(WEIGHTS)
+    downloads[sentences] = sentence_checkpoint(sentences).download_bytes(WEIGHTS)
     minutes = work / (EFFICIENCY * _gflops(device)) / 60
     duration = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{max(2, round(minutes))} minutes"
     say(

@@ -123,17 +123,11 @@ class FeatureStore:
 
     def _refresh(self, stale: Sequence[str]) -> str:
         """The commands that extract these again."""
-        spec, by_origin = self.identity, dict[str, list[str]]()
-        assert isinstance(spec, Extraction)
+        by_origin = dict[str, list[str]]()
         for name in stale:
             by_origin.setdefault(self.index[name].origin, []).append(posixpath.dirname(name))
-        options = ["--features", self.path, "--weights", self.layout.weights_source or "FILE"]
-        if spec.is_cut:  # any other network's settings follow the store by themselves
-            options += ["--backbone", spec.backbone]
-            options += ["--stage", str(spec.stage), "--size", str(spec.size)]
-        options += ["--attention", "RUN"] if spec.attention else []
         folders = (Path(origin, posixpath.commonpath(dirs)) for origin, dirs in by_origin.items())
-        commands = (quoted("--images", folder, *options) for folder in folders)
+        commands = (quoted("--images", folder, "--features", self.path) for folder in folders)
         return examples([f"`pipeline extract {command}`" for command in commands], 3)
 
     def why_lacking(self) -> str:

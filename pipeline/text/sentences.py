@@ -7,12 +7,13 @@ from torch import Tensor, nn
 
 from pipeline.encoders import migrations
 from pipeline.encoders.accelerate import Accelerated
+from pipeline.encoders.accelerate.linear import linear_layer
 from pipeline.encoders.checkpoint import CONFIG, WEIGHTS, Checkpoint, Config, compact
-from pipeline.encoders.libraries.transformers import build, essentials, linear_layer, settings_of
+from pipeline.encoders.libraries.transformers import build, essentials, settings_of
 from pipeline.encoders.tokens import TOKENIZER, Splitter, as_tensor, by_length, read_tokenizer
 from pipeline.errors import PipelineError
 from pipeline.settings import MINILM
-from pipeline.system.tensors import Tensors, prefixed
+from pipeline.system.tensors import Tensors, prefixed, under
 
 LONGEST = 128  # tokens; the rest of a text is dropped
 DENSE = "dense."
@@ -35,9 +36,13 @@ POOLINGS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
 ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.Sigmoid)}
 
 
+def sentence_checkpoint(source: str) -> Checkpoint:
+    return Checkpoint(source, "--set sentence_encoder=FOLDER")
+
+
 def load_sentence_encoder(source: str) -> tuple[Config, Tensors]:
     """`source` is a folder or a name on Hugging Face. The result is all that is needed later."""
-    checkpoint = Checkpoint(source)
+    checkpoint = sentence_checkpoint(source)
     with checkpoint.understood():
         if not (given := checkpoint.json(CONFIG)):
             raise PipelineError(
@@ -102,7 +107,8 @@ def _after_the_tokens(checkpoint: Checkpoint, split: Splitter) -> tuple[Config, 
 def _network(config: Config, tensors: Tensors) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
     model, dense = build(None, settings_of(config["transformers"]), tensors), nn.Sequential()
     for number, activation in enumerate(config["dense"]):
-        dense.extend([linear_layer(tensors, f"{DENSE}{number}.linear"), ACTIVATIONS[activation]()])
+        part = under(f"{DENSE}{number}.linear.", tensors)
+        dense.extend([linear_layer(part["weight"], part.get("bias")), ACTIVATIONS[activation]()])
     poolings, skipped = [POOLINGS[name][1] for name in config["pooling"]], config["skipped"]
 
     def run(ids: Tensor) -> Tensor:

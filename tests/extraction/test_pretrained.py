@@ -10,6 +10,7 @@ from pipeline import FeatureStore
 from pipeline.extraction import plan
 from tests.support.checkpoints import MAKERS, make_biomedclip, make_timm
 from tests.support.project import (
+    TINY,
     invoke,
     ok,
     refused,
@@ -52,7 +53,7 @@ def siglip():
     write_pictures("images", 1, first=3)
 
 
-@pytest.mark.parametrize("options", [("--weights", "net"), ("--backbone", "siglip")])
+@pytest.mark.parametrize("options", [("--weights", "net"), ("--backbone", "siglip"), ()])
 @pytest.mark.parametrize("gone", [False, True])
 def test_adding_needs_only_the_store(siglip, monkeypatch, options, gone):
     if gone:
@@ -75,8 +76,21 @@ def test_what_does_not_fit_is_refused(siglip):
 def test_lost_weights_are_mended(siglip, file):
     Path("features.zarr", file).unlink()
     assert invoke("verify").exit_code == 1
-    ok(*EXTRACT, "--backbone", "siglip")
+    ok(*EXTRACT)
     assert ok("verify")["ok"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_resnets_store_is_added_to_and_mended_with_no_option(precision):
+    write_pictures("images", 2)
+    ok(*EXTRACT, *TINY, "--precision", precision)
+    made = FeatureStore("features.zarr").identity
+    write_pictures("images", 1, first=2)
+    assert ok(*EXTRACT)["extracted"] == 1
+    Path("features.zarr/backbone.safetensors").unlink()
+    ok(*EXTRACT)
+    assert ok("verify")["ok"] and FeatureStore("features.zarr").identity == made
+    assert "storage: has" in refused(*EXTRACT, "--storage", "float16")
 
 
 def test_int8_is_near_and_is_kept(siglip):

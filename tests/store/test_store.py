@@ -239,4 +239,4 @@ def test_no_network_and_no_cache_is_one_message(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
     message = refused("extract", "--images", "images")
     assert "HF_HUB_OFFLINE" in message
-    assert "--weights FILE" in message
+    assert "folder to --weights" in message

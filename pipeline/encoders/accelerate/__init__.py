@@ -6,16 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
+from pipeline.encoders.accelerate.attention import PlainAttention
 from pipeline.encoders.accelerate.convolution import Convolution
 from pipeline.encoders.accelerate.dataflow import Dataflow
 from pipeline.encoders.accelerate.int8 import CENTRED, LOW, Int8Linear, Quantizer
 from pipeline.encoders.accelerate.linear import Linear, activation_of
 from pipeline.system.devices import DTYPES, has_bf16
-
-MOST_UNFUSED = 1024  # keys; beyond it, attention's scores would take too much memory
 
 
 class Accelerated:
@@ -56,7 +53,7 @@ class Accelerated:
         with (
             torch.no_grad(),
             torch.autocast(kind, self.dtype) if half else nullcontext(),
-            _PlainAttention() if half and kind == "cpu" else nullcontext(),
+            PlainAttention() if half and kind == "cpu" else nullcontext(),
         ):
             yield
 
@@ -124,20 +121,3 @@ def _replace(layer: Any, forward: Callable[[Tensor], Tensor], release: bool = Fa
         layer.weight = nn.Parameter(
             layer.weight.new_full((), torch.nan).expand_as(layer.weight), False
         )
-
-
-class _PlainAttention(TorchFunctionMode):
-    """A CPU's fused attention is no faster in bfloat16 than in float32. Plain products are."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.scaled_dot_product_attention:
-            return _attend(*args, **kwargs or {})
-        return func(*args, **kwargs or {})
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:
-    switches = [*rest, *(option for name, option in options.items() if name != "scale")]
-    if key.shape[-2] > MOST_UNFUSED or any(isinstance(s, Tensor) or s for s in switches):
-        return functional.scaled_dot_product_attention(query, key, value, *rest, **options)
-    scale = options.get("scale") or query.shape[-1] ** -0.5
-    return ((query * scale) @ key.mT).softmax(-1) @ value

@@ -49,6 +49,16 @@ def activation_of(module: nn.Module | None) -> str:
         return "none"
 
 
+def linear_layer(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    """torch's own, in float32."""
+    layer = nn.Linear(weight.shape[1], len(weight), bias is not None, device="meta")
+    state = {"weight": weight} | ({} if bias is None else {"bias": bias})
+    layer.load_state_dict(
+        {name: part.detach().float() for name, part in state.items()}, assign=True
+    )
+    return layer
+
+
 class Linear:
     def __init__(
         self, layer: nn.Linear, dtype: torch.dtype, activation: str, packed: bool | None = None

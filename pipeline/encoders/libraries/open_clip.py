@@ -41,7 +41,9 @@ class OpenClip(Adapter):
         given = checkpoint.json(SETTINGS)
         config = {"model": given["model_cfg"]}
         if name := config["model"]["text_cfg"].get("hf_model_name"):
-            config["text_model"] = essentials(Checkpoint(name).json(CONFIG))
+            config["text_model"] = essentials(
+                Checkpoint(name, f"hf_model_name in {SETTINGS}").json(CONFIG)
+            )
         with library("open_clip") as open_clip:
             pixels = vars(open_clip.transform.PreprocessCfg()) | given.get("preprocess_cfg", {})
         own = config["model"]["vision_cfg"].get("image_size", 224)
@@ -60,7 +62,9 @@ class OpenClip(Adapter):
             return
         if name := reading.get("hf_tokenizer_name"):
             source = checkpoint
-            tokenizer = read_tokenizer(source) or read_tokenizer(source := Checkpoint(name))
+            tokenizer = read_tokenizer(source) or read_tokenizer(
+                source := Checkpoint(name, f"hf_tokenizer_name in {SETTINGS}")
+            )
             if tokenizer is None:
                 without_prior(checkpoint, "no tokenizer")
                 return

@@ -15,6 +15,8 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pipeline.encoders.accelerate.attention import OpenedAttention
+from pipeline.encoders.accelerate.linear import linear_layer
 from pipeline.encoders.checkpoint import CONFIG, Checkpoint, Config
 from pipeline.encoders.defaults import BLIP, CLIP, DINOV2, SIGLIP
 from pipeline.encoders.interface import (
@@ -31,7 +33,7 @@ from pipeline.encoders.spec import IMAGENET_MEAN, IMAGENET_SPREAD
 from pipeline.encoders.tokens import TOKENIZER, Splitter, as_tensor, read_tokenizer, special_token
 from pipeline.errors import PipelineError
 from pipeline.system.console import say
-from pipeline.system.tensors import Tensors, under
+from pipeline.system.tensors import Tensors
 
 BACKBONES = {
     "siglip_vision_model": SIGLIP,
@@ -123,14 +125,6 @@ def _model_class(settings: Any) -> Any:
         return getattr(transformers, type(settings).__name__.removesuffix("Config") + "Model")
 
 
-def linear_layer(tensors: Tensors, name: str) -> nn.Linear:
-    state = {part: tensor.float() for part, tensor in under(f"{name}.", tensors).items()}
-    outputs, inputs = state["weight"].shape
-    layer = nn.Linear(inputs, outputs, "bias" in state, device="meta")
-    layer.load_state_dict(state, assign=True)
-    return layer
-
-
 def without_prior(checkpoint: Checkpoint, has: str) -> None:
     say(f"'{checkpoint.name}' has {has}, so its features come without a prior for answers.")
 
@@ -195,11 +189,13 @@ class Transformers(Adapter):
 
     def image_head(self) -> Network:
         tower = build(None, _seeing(self._settings(layers=0)), self.vision)
-        projects = "visual_projection.weight" in self.text
-        last = linear_layer(self.text, "visual_projection") if projects else nn.Identity()
+        weight, bias = (self.text.get(f"visual_projection.{part}") for part in ("weight", "bias"))
+        last = nn.Identity() if weight is None else linear_layer(weight, bias)
+        pool = getattr(tower, "head", None) or getattr(tower, "pooler", None)
+        if pool and isinstance(getattr(pool, "attention", None), nn.MultiheadAttention):
+            pool.attention = OpenedAttention(pool.attention)
 
         def run(x: Features) -> Tensor:
-            pool = getattr(tower, "head", None) or getattr(tower, "pooler", None)
             return last(pool(x.tokens()) if pool else tower.post_layernorm(x.prefix[:, 0]))
 
         return Network(nn.ModuleList([tower, last]), run)
