@@ -1,5 +1,7 @@
 """The libraries that build networks, and from a checkpoint's name to its spec, cost and tensors."""
 
+import math
+
 import torch
 from msgspec import structs
 from PIL.Image import Resampling
@@ -72,7 +74,8 @@ class Pretrained:
         with checkpoint.understood(resized or "Choose another checkpoint."):
             described = ADAPTERS[family].describe(checkpoint, size)
             if (
-                min(described.spread) <= 0
+                not math.isfinite(sum(described.mean + described.spread))
+                or min(described.spread) <= 0
                 or described.resampling.upper() not in Resampling.__members__
             ):
                 raise ValueError(f"pictures cannot be prepared by {described[3:]}")

@@ -40,6 +40,8 @@ def cost_of(
     made = plan.made_with(store)
     if (request := plan.resnet_request(options, None, made)) is not None:
         fetched = made is None and is_checkpoint(request.weights)
+        if made is None and not fetched:
+            load_weights(request.backbone, request.weights, request.stage)  # for its refusals
         download = Checkpoint(request.weights).download_bytes(WEIGHTS) if fetched else 0
         cut = end_of(request.backbone, request.stage)
         return Cost(download, _resnet_gflop(request.backbone, cut, request.size))

@@ -131,6 +131,7 @@ SPOILT = [
     ("dinov2", configured(model_type="detr", backbone="resnet26"), "built around another"),
     ("dinov2", with_weights(lambda w: {k: v / 0 for k, v in w.items()}), "not finite"),
     ("dinov2", written("preprocessor_config.json", '{"image_std": 0.0}'), "Cannot use"),
+    ("dinov2", written("preprocessor_config.json", '{"image_mean": NaN}'), "cannot be prepared"),
     ("bert", lambda f: None, "gives no map of a picture"),
     ("siglip", written("tokenizer.json", "{}"), "Cannot use"),
     ("siglip", lambda f: (f / "tokenizer.json").rename(f / "spiece.model"), "Cannot use|convert"),
