@@ -13,7 +13,7 @@ from pipeline.system.shell import quoted
 @click.option("--output", type=PATH, metavar="FILE", required=True, help="Such as model.vqa.")
 @options.run()
 @options.trust_code
-@options.device
+@click.option("--device", default="cpu", help="For the check.  [default: cpu, whose sums repeat]")
 @options.as_json
 def pack(output: Path, run: Path, trust_code: bool, device: str, as_json: bool) -> None:
     """Write one file that answers offline, and holds no training question, picture or path.

@@ -14,7 +14,7 @@ assignments = click.option(
     "settings",
     multiple=True,
     metavar="KEY=VALUE",
-    help="One setting, from docs/training.md. May be repeated.",
+    help="One setting, from docs/settings.md. May be repeated.",
 )
 seed = click.option("--seed", type=int, help="[default: 0]")
 folds = click.option("--folds", type=click.IntRange(2), metavar="K", help="Cross-validate.")

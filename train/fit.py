@@ -29,7 +29,11 @@ from train.commands import assignments, folds, seed
 @seed
 @folds
 @options.skip_missing
-@click.option("--weights", metavar="HUB_ID|FOLDER", help="Another checkpoint in SigLIP's place.")
+@click.option(
+    "--weights",
+    metavar="HUB_ID|FOLDER",
+    help="Any vision model of transformers, timm or open_clip, in SigLIP's place.",
+)
 @click.option("--blip-weights", metavar="HUB_ID|FOLDER", help="Another in BLIP's; implies --best.")
 @click.option(
     "--precision",

@@ -66,6 +66,13 @@ def overlap(seen: Tensors, table: pa.Table, images: Images) -> Overlap:
     return Overlap(len(rows), pictures, named)
 
 
+def lost_images(seen: Tensors, keys: Sequence[str]) -> int:
+    """How many of the training pictures are not among `keys`. Formats 1 and 2 cannot tell."""
+    if "images" not in seen:
+        return 0
+    return int(np.isin(seen["images"].numpy(), _hashes(keys).view("<i8"), invert=True).sum())
+
+
 def overlap_note(found: Overlap, questions: int, images: int, split: str) -> str | None:
     if found.questions:
         also = "" if found.images is None else f" and {found.images:,} of its {images:,} pictures"

@@ -45,7 +45,22 @@ def chosen_split(
     if split is None and data and found.named:
         held = [name for name in found.splits if found.named in found.files(name)]
         split = held[0] if len(held) == 1 and held[0] not in splits.trained_names else None
-    return found, splits.read(split or (FOLD if division.folds else "val")), True
+    located = splits.read(split or (FOLD if division.folds else "val"))
+    if splits.is_held_out(located.split.name):
+        _check_same_pictures(run, splits, located)
+    return found, located, True
+
+
+def _check_same_pictures(run: SavedModel[Run], splits: Splits[Any], held: Located) -> None:
+    """Holding out goes by content, so a changed copy of a training picture may be dealt into it."""
+    seen = run.first.tensors(TRAINED_ON)[0]
+    if lost := provenance.lost_images(seen, splits.dealt_keys):
+        raise PipelineError(
+            f"{run.path} held '{held.split.name}' out of its training table by the pictures' "
+            f"content, and {lost:,} of the pictures that it was trained on have changed or gone, "
+            "so that split cannot be made again. Use the original table and pictures, name a file "
+            "of other questions with --data, or train another --run."
+        )
 
 
 def find_questions(

@@ -119,7 +119,7 @@ class Splits(Generic[Store]):
     def read(self, name: str) -> Located:
         """In the file's order."""
         name = split_name(name)
-        made = name in ("train", HELD_OUT, FOLD) or (name == "val" and not self._keeps_val)
+        made = name == "train" or self.is_held_out(name)
         if made and (self.data.has((self.trained_names or ["val"])[0]) and name in self._made):
             return self._made[name]
         if self.data.splits == [UNSPLIT] and name != UNSPLIT:
@@ -128,6 +128,15 @@ class Splits(Generic[Store]):
                 f"split '{name}'. Choose --split val for what was held out, or name other --data."
             )
         return self._find(name)
+
+    def is_held_out(self, name: str) -> bool:
+        """Whether such a split is cut from the training questions."""
+        return name in (HELD_OUT, FOLD) or (name == "val" and not self._keeps_val)
+
+    @property
+    def dealt_keys(self) -> list[str]:
+        """Of the pictures in the training questions and in all that is held out of them."""
+        return [key for part in self._made.values() for key in part.images.keys]
 
     @property
     def trained_names(self) -> list[str]:

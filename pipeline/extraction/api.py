@@ -14,7 +14,7 @@ from pipeline.pictures.listing import Listing, find_images
 from pipeline.runs.folder import open_run
 from pipeline.store.folder import open_folder
 from pipeline.system.console import say
-from pipeline.system.devices import choose_device
+from pipeline.system.devices import choose_device, without_tf32
 from pipeline.system.files import printable
 
 PathLike = str | os.PathLike[str]
@@ -31,6 +31,7 @@ def _extract_rows(images: Any, **options: Any) -> dict[str, Any]:
         return extract(rows.pictures, **options)
 
 
+@without_tf32()
 def extract(
     images: PathLike | Listing | Any,
     features: PathLike = "features.zarr",

@@ -219,7 +219,8 @@ def plan_like(saved: SavedModel[Run], store: Folder) -> Plan:
             "as those were made, and use `pipeline import`."
         )
     if any(member.manifest.identity != spec for member in saved.members):
-        folders = " and ".join(str(member.path) for member in saved.members)
+        each = {one.store: str(one.path) for one in saved.members if one.manifest.model.image}
+        folders = " and ".join(each.values())
         raise PipelineError(f"{saved.path} has several encoders. Give --like each of {folders}.")
     weights = backbone_weights(run)
     if run.manifest.tuning is not None:  # it holds the blocks after the cut too

@@ -1,5 +1,6 @@
 """Training `fit`'s candidates, and making one run of the best of them."""
 
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from msgspec import structs
 from torch import Tensor
 
 from pipeline.data.splits import Located, Splits
+from pipeline.encoders.defaults import BLIP
 from pipeline.fitting.blending import blend
 from pipeline.fitting.processes import in_background
 from pipeline.inference import calibration
@@ -87,7 +89,7 @@ class Fitting:
         """Write the run. Return each candidate's score and share."""
         first, light = next(iter(self.stores)), Asked({"model": "light"})
         baseline = self._job(QUESTION_ONLY, first, blind(self.asked | light), 0)
-        for name in (QUESTION_ONLY, *(f"{first}-{kind}-1" for kind in KINDS)):
+        for name in (QUESTION_ONLY, *(f"{self._title(first)}-{kind}-1" for kind in KINDS)):
             if is_run(self.path / CANDIDATES / name):
                 check_data(Run(self.path / CANDIDATES / name), baseline.splits)
         check_job(baseline, self.ranks.device)
@@ -99,7 +101,7 @@ class Fitting:
         for family in self.stores:
             jobs = [
                 self._job(
-                    f"{family}-{kind}-{n + 1}",
+                    f"{self._title(family)}-{kind}-{n + 1}",
                     family,
                     light | Asked(own) | self.asked.loosened(),
                     n,
@@ -113,6 +115,12 @@ class Fitting:
             {"run": str(self.path / CANDIDATES / c.name), "overall": c.accuracy, "share": share}
             for share, c in zip(shares, candidates, strict=True)
         ]
+
+    def _title(self, family: str) -> str:
+        """What its candidates' names begin with. Release 0.3.0 named them by the place alone."""
+        title = re.sub(r"[^a-z0-9_]+", "_", getattr(self.stores[family].identity, "backbone", ""))
+        is_kept = family == BLIP or any((self.path / CANDIDATES).glob(f"{family}-*"))
+        return family if is_kept else title
 
     def _stamp_earlier_release(self) -> None:
         """Before its members train on, so that its blend is then known to be out of date."""

@@ -66,6 +66,7 @@ def earlier_candidates(path: Path, asked: Asked) -> dict[str, Run]:
     if is_run(path) and not isinstance(read_manifest(path), Blend):
         raise PipelineError(f"{path} is a run of `pipeline train`. Choose another --run.")
     names = sorted(file.parent.name for file in (path / CANDIDATES).glob(f"*/{MANIFEST}"))
+    names.sort(key=lambda name: name != QUESTION_ONLY)  # any other also holds the encoder
     found = {BLIP if n.startswith(BLIP) else SIGLIP: Run(path / CANDIDATES / n) for n in names}
     for run in found.values():
         _check_settings(path, run, asked)
@@ -73,11 +74,17 @@ def earlier_candidates(path: Path, asked: Asked) -> dict[str, Run]:
 
 
 def has_blip(path: Path, earlier: dict[str, Run]) -> bool:
-    """Unless BLIP was being added to a finished run, and that was given up."""
-    if BLIP not in earlier or not is_run(path):
+    """Whether the run keeps BLIP unasked. Not if adding it to a finished run was given up."""
+    blend = read_manifest(path) if is_run(path) else None
+    if not isinstance(blend, Blend):
         return BLIP in earlier
-    blended = getattr(read_manifest(path), "stamps", {})
-    return not blended or any(Path(name).name.startswith(BLIP) for name in blended)
+    blended = any(Path(name).name.startswith(BLIP) for name in blend.stamps or blend.members)
+    if blended and BLIP not in earlier:
+        raise PipelineError(
+            f"{path} was fitted with BLIP, and has lost those candidates. Add the --best or "
+            "--blip-weights that it had, or choose another --run."
+        )
+    return BLIP in earlier and (blended or not blend.stamps)
 
 
 def _check_settings(path: Path, candidate: Run, asked: Asked) -> None:

@@ -23,10 +23,11 @@ from pipeline.extraction.cost import Cost, cost_of
 from pipeline.extraction.plan import made_with
 from pipeline.pictures.listing import Failure
 from pipeline.pictures.spec import PIXEL_RULES, Range
-from pipeline.runs.folder import Run
+from pipeline.runs.folder import BACKBONE, TEXT, Run
 from pipeline.runs.stores import FittedStore
 from pipeline.store.catalogue import read_index
 from pipeline.store.folder import open_folder
+from pipeline.store.layout import is_store
 from pipeline.store.origins import Entry
 from pipeline.store.scan import identify
 from pipeline.system.console import say
@@ -59,7 +60,7 @@ class Encoding:
         if changed := differences(kept, kept | asked):
             raise self._other_encoder(changed)
         assert self.earlier is not None
-        if self.weights is None and self.earlier.manifest.model.image:
+        if self.weights is None and _holds_encoder(self.earlier):
             self._like = self.earlier.path
         if self.weights is None and has.weights_source != DEFAULT_SOURCES[self.family]:
             self.weights = has.weights_source
@@ -75,21 +76,16 @@ class Encoding:
     def pixel_rules(self) -> int:
         return self._trained_on.pixel_rules if self._trained_on else PIXEL_RULES
 
-    def _other_encoder(self, changed: str) -> PipelineError:
+    def _other_encoder(self, refusal: str) -> PipelineError:
+        """With the differences that a refusal lists, but not its advice, which is for `extract`."""
+        changed = "".join(f"{line}\n" for line in refusal.splitlines() if line.startswith("  "))
         return PipelineError(
-            f"The run {self.run} was fitted with another encoder:{changed}\n"
-            "Leave out the options that differ, or choose another --run."
-        )
-
-    def _other_weights(self) -> PipelineError:
-        source = self.weights or DEFAULT_SOURCES[self.family]
-        return PipelineError(
-            f"The run {self.run} was fitted with other weights than {source} has now. Give the "
-            "checkpoint that it began with, or choose another --run."
+            f"The run {self.run} was fitted with other weights or settings for its encoder:\n"
+            f"{changed}Leave out the options that differ, or choose another --run."
         )
 
     def _names(self) -> Iterator[str]:
-        if self.earlier is not None:
+        if self.earlier is not None and is_store(open_folder(self.earlier.store)):
             yield self.earlier.store
         name = self.family
         name += "" if self.weights is None else f"-{json_hash(printable(self.weights))[:8]}"
@@ -140,16 +136,16 @@ class Encoding:
             existed = made_with(open_folder(path)) is not None
             try:
                 self._extract(path, device)
-            except OtherStoreError:
+            except OtherStoreError as error:
                 if not existed:
                     raise
-                if self.earlier is not None:  # the store has the run's weights, and these differ
-                    raise self._other_weights() from None
+                if self.earlier is not None:  # the store has the run's settings, and these differ
+                    raise self._other_encoder(str(error)) from None
                 continue
             say(f"The features are in {path}.")
             store, has = FittedStore(path, index=self.pictures.index), self._trained_on
-            if has is not None and mismatch(has, store.identity):
-                raise self._other_weights()
+            if has is not None and (changed := mismatch(has, store.identity)):
+                raise self._other_encoder(changed)
             return store
         raise AssertionError("`paths` has no end")
 
@@ -167,3 +163,10 @@ class Encoding:
             options = {"like": self._like}
         done = extract(self.pictures.listing(), path, device=str(device), **options)
         self.pictures.reject([Failure(**one) for one in done["failed"]])
+
+
+def _holds_encoder(run: Run) -> bool:
+    with suppress(PipelineError):
+        has_text = not run.manifest.priors or run.tensors(TEXT)[0]
+        return bool(run.tensors(BACKBONE)[0] and has_text)
+    return False

@@ -28,7 +28,7 @@ from pipeline.scoring.results import (
     read_results,
     write_results,
 )
-from pipeline.system.console import say
+from pipeline.system.console import say, silenced
 from pipeline.system.files import relative_path
 from pipeline.system.hashes import json_hash
 from pipeline.system.outputs import check_output, writing
@@ -80,7 +80,7 @@ def evaluate(
         folders = addresses(images or rows.pictures)
         options = (claim_device(device), columns, skip_missing, trust_code, answer_keys)
         done = _answer(path, folders, addresses(features), split, rows.data, *options)
-    file = _write(done, path, Path(output) if output else None)
+    file = _write(done, path, Path(output) if output else None, bool(folders or features))
     if note := submission_note(done.data, done.split):
         say(note)
     # Read back, so that what is scored and checked for completeness is the file itself.
@@ -148,14 +148,23 @@ def scored(
     return summary | {"interval": interval, "counts": counts}
 
 
-def _write(done: "Answered", run: Path, output: Path | None) -> Path:
-    """Other data than the run's own gets a file of its own. A pack's lies in the current folder."""
-    name, anchor = done.split.name, done.data.anchor
+def _write(done: "Answered", run: Path, output: Path | None, other_pictures: bool) -> Path:
+    """Other questions or pictures than the run's own get a file of their own.
+
+    A pack's lies in the current folder.
+    """
+    name, anchor, subjects = done.split.name, done.data.anchor, []
     if not done.is_own:
-        place = relative_path(anchor.resolve(), run.resolve())
-        if ROWS in anchor.parts:  # their folder is named by their content, and lies anywhere
-            place = anchor.parent.name
-        name += f"-{anchor.name.partition('.')[0][:40]}-{json_hash(ascii(place))[:6]}"
+        # The folder of rows from Python is named by their content, and lies anywhere.
+        is_rows = ROWS in anchor.parts
+        subjects.append(
+            anchor.parent.name if is_rows else relative_path(anchor.resolve(), run.resolve())
+        )
+        if (stem := anchor.name.partition(".")[0][:40]) != "train":
+            name += f"-{stem}"
+    if other_pictures and not _are_own(run, done):
+        subjects += done.located.images.keys
+    name += f"-{json_hash(ascii(subjects))[:6]}" if subjects else ""
     usual = (
         Path(f"{run.stem}-results-{name}.json") if run.is_file() else run / f"results-{name}.json"
     )
@@ -166,6 +175,16 @@ def _write(done: "Answered", run: Path, output: Path | None) -> Path:
     with writing(file, subject) as scratch:
         write_results(file, done.split, done.answers, to=scratch)
     return file
+
+
+def _are_own(run: Path, done: "Answered") -> bool:
+    """Whether the run's own store has these very pictures under the questions' names."""
+    from pipeline.data.splits import Located
+
+    with suppress(PipelineError), silenced():
+        own = Located.find(done.split, open_run(run).first.open_store())
+        return own.images.each_key() == done.located.images.each_key()
+    return False
 
 
 def _of_file(

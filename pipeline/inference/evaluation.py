@@ -26,6 +26,8 @@ from pipeline.runs.folder import TRAINED_ON, Run, SavedModel, is_finished
 from pipeline.runs.manifest import Manifest
 from pipeline.runs.weights import check_store
 from pipeline.scoring.accuracy import is_official, question_scores, summarize
+from pipeline.store.folder import open_folder
+from pipeline.store.layout import is_store
 from pipeline.store.reader import FeatureStore
 from pipeline.system.console import say
 from pipeline.system.shell import quoted
@@ -86,6 +88,15 @@ def rule_for(manifest: Manifest, split: Split) -> str | None:
 def open_stores(run: SavedModel[Run], features: str | Sequence[str] | None) -> list[FeatureStore]:
     """Each member's. Without `features`, they are the run's own."""
     named = [features] if isinstance(features, str) else list(features or ())
+    for address in named:
+        if isinstance(run.first.manifest.identity, Extraction) and not is_store(
+            open_folder(address)
+        ):
+            again = quoted("--like", run.path, "--features", address)
+            raise PipelineError(
+                f"There is no feature store at {address}. Make it with "
+                f"`pipeline extract --images DIR {again}`."
+            )
     if named:
         return stores_for(run, [FeatureStore.open(address) for address in dict.fromkeys(named)])
     by_store = {member.store: member for member in run.members}

@@ -31,7 +31,7 @@ from pipeline.runs.pack import read_pack
 from pipeline.runs.trust import require_trust
 from pipeline.runs.weights import backbone_weights, best_model
 from pipeline.system.console import silenced
-from pipeline.system.devices import choose_device
+from pipeline.system.devices import choose_device, without_tf32
 
 Key = TypeVar("Key")
 
@@ -212,7 +212,8 @@ class TrainedRun:
         if top < 1:
             raise PipelineError(f"`top` is the number of answers to give, so it cannot be {top}.")
         explained = {}
-        with closing(self.answer_rows(*arguments.pairs(image, question, choices), top)) as answered:
+        answered = self.answer_rows(*arguments.pairs(image, question, choices), top)
+        with without_tf32(), closing(answered):
             for row, outcome in answered:
                 if outcome.error:
                     raise PipelineError(outcome.error)
@@ -228,7 +229,8 @@ class TrainedRun:
     ) -> list[dict[str, Any]]:
         """As `ask`, but a bad picture, question or choice only marks its own row."""
         self.check_min_confidence(min_confidence)
-        with closing(self.answer_rows(*arguments.pairs(image, question, choices))) as answered:
+        answered = self.answer_rows(*arguments.pairs(image, question, choices))
+        with without_tf32(), closing(answered):
             rows = {row: found.as_row(min_confidence) for row, found in answered}
         return [rows[row] for row in sorted(rows)]
 

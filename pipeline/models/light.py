@@ -130,7 +130,8 @@ class LightModel(Model):
         w = functional.dropout1d(
             self.words(batch.words.tokens), self.settings.word_dropout, self.training
         )
-        return self.sentence(batch.sentences).index_add(0, batch.words.questions.owner, w)
+        # index_add would sum in no fixed order on a GPU.
+        return self.sentence(batch.sentences) + batch.words.questions.pad(w).sum(1)
 
     def _summary(self, batch: Batch) -> Tensor:
         if batch.summary is not None:

@@ -6,10 +6,11 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import contextmanager
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,15 +85,20 @@ def decode_ahead(
         yield from map_ahead(decode, batches, count, 2 * count)
         return
     # Results come through pipes, so a container's small shared memory does not matter.
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _follow_parent)
+    pool = _Decoders(count, multiprocessing.get_context("spawn"), _follow_parent)
     try:
-        with main_hidden():
-            yield from map_ahead_on(pool, decode, batches, 2 * count)
+        yield from map_ahead_on(pool, decode, batches, 2 * count)
     except BrokenProcessPool:
         raise PipelineError(
             "A process that decodes images was killed, perhaps for lack of memory. Finished shards "
             "are kept. Repeat the command; OMP_NUM_THREADS=4 makes it start only four."
         ) from None
+
+
+class _Decoders(ProcessPoolExecutor):
+    def submit(self, *arguments: Any, **options: Any) -> Future[Any]:
+        with main_hidden():  # this is where processes are spawned
+            return super().submit(*arguments, **options)
 
 
 @contextmanager

@@ -159,7 +159,6 @@ def _anonymous(run: Run) -> Manifest:
         training_hash="",
         answer_keys=None if has.answer_keys == EARLIER else has.answer_keys,
         data=[],
-        columns={k: v for k, v in has.columns.items() if k in ("image", "question", "choices")},
         division=Division(),
         store="",
     )

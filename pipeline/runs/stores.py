@@ -22,7 +22,8 @@ class FittedStore(FeatureStore):
         if stale := origins.changed(self.folder, self.index, set(names)):
             raise StoreNeededError(
                 f"{len(stale):,} images have changed since the run was fitted: {examples(stale)}. "
-                + REFIT
+                "If it was trained or validated on them, fit another --run; else repeat its "
+                "`pipeline fit` command."
             )
 
     def why_lacking(self) -> str:

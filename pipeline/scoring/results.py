@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.errors import PipelineError, examples
 from pipeline.questions.cells import as_text, label_of, shown
@@ -195,9 +196,10 @@ def _by_text(results: ColumnRoles, table: pa.Table, split: Split) -> tuple[list[
     """A key for each result, and for each row of the table, from what it asks."""
     images = results.images("" if MARK in results.batch.columns else split.folder)
     # The table's rows in the order of their file, since repeated questions are told apart by it.
-    order = np.argsort(
-        table["id"].cast(pa.int64()) if split.numbered else table["row"], stable=True
-    )
+    places = table["row"]
+    if split.numbered:  # a fold's ids begin with the name of the split that they came from
+        places = pc.replace_substring_regex(table["id"], "^.*:", "").cast(pa.int64())
+    order = np.argsort(places, stable=True)
     own = table.take(order).select([*TELLING, "image_name"]).to_pydict()
     if not any(image.startswith(CONTENT) for image in images):
         own["image"] = [a or b for a, b in zip(own["image_name"], own["image"], strict=True)]

@@ -1,4 +1,4 @@
-"""The files of a store, and its description. docs/store.md documents the format."""
+"""The files of a store, and its description. docs/formats.md documents the format."""
 
 import json
 from typing import Any
@@ -17,7 +17,7 @@ GROUP, GROUP_COPY = "zarr.json", "layout.json"  # the same content, so that eith
 INDEX, RECORDS = "index.parquet", "shards"
 WEIGHTS, TEXT = "backbone.safetensors", "text.safetensors"
 DERIVED = "derived"  # caches that anyone may add to, and that can always be deleted
-MEND = "Run the `pipeline extract` or `pipeline import` command that made it again to mend it."
+MEND = "To mend it, repeat the `pipeline extract`, `import` or `fit` command that made it."
 UNREADABLE = (FileNotFoundError, KeyError, TypeError, ValueError, RecursionError, AttributeError)
 
 

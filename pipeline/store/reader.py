@@ -173,7 +173,7 @@ def checksum_advice(store: Folder) -> str:
     """For damage that leaves a file's size as it was, which `extract` does not look for."""
     return (
         f"To mend it, run `pipeline verify --drop-damaged --features {quoted(store)}`, "
-        "and then the `pipeline extract` or `pipeline import` command that made it."
+        "and then the `pipeline extract`, `import` or `fit` command that made it."
     )
 
 

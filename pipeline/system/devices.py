@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -84,13 +85,27 @@ def claim_device(name: str) -> torch.device:
         tune_memory()
     if device.type == "cuda":
         if undo is not None:
-            cudnn = torch.backends.cudnn
             undo.callback(torch.cuda.set_device, torch.cuda.current_device())
-            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
             undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+            undo.enter_context(without_tf32())
         torch.cuda.set_device(device)
-        torch.backends.cudnn.allow_tf32 = False  # so that fp32 means float32
+        torch.backends.cudnn.allow_tf32 = False
     return device
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """So that fp32 means float32: by default cuDNN rounds it to ten bits."""
+    cudnn: Any = torch.backends.cudnn
+    with ExitStack() as undo:
+        for layers in (cudnn.conv, cudnn.rnn):
+            undo.callback(setattr, layers, "fp32_precision", layers.fp32_precision)
+        with suppress(RuntimeError):  # it cannot be read once a caller has used `fp32_precision`
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+        cudnn.allow_tf32 = False
+        for layers in (cudnn.conv, cudnn.rnn):
+            layers.fp32_precision = "ieee"
+        yield
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Getting batches to the device before the step asks for them."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -56,9 +56,10 @@ def prefetched(
     make: Callable[[Item], Nest], items: Iterable[Item], device: torch.device
 ) -> Generator[Nest, None, None]:
     """Each item's tensors on the device. Only a few are made ahead, so memory stays flat."""
-    if device.type != "cuda":
-        made = map_ahead(make, items, threads=1, ahead=2)
-        return made if device.type == "cpu" else _moved(made, device)
+    if device.type == "cpu":
+        return map_ahead(make, items, threads=1, ahead=2)
+    if device.type == "mps":  # it takes commands from one thread only, and `make` may give some
+        return (map_tensors(lambda tensor: tensor.to(device), make(item)) for item in items)
     copying, computing = _copying_stream(device), torch.cuda.current_stream(device)
 
     def send(tensor: Tensor) -> Tensor:
@@ -75,13 +76,6 @@ def prefetched(
         return nest
 
     return map_ahead(load, items, GPU_READERS, 2 * GPU_READERS)
-
-
-def _moved(made: Generator[Nest, None, None], device: torch.device) -> Generator[Nest, None, None]:
-    """On the caller's thread, since mps takes commands from one thread at a time."""
-    with closing(made):
-        for nest in made:
-            yield map_tensors(lambda tensor: tensor.to(device), nest)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""From what a user asked for to whole settings. docs/training.md gives each default's reason."""
+"""From what a user asked for to whole settings. docs/settings.md gives each default's reason."""
 
 import math
 from typing import Any, NamedTuple

@@ -7,6 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from pipeline.data.splits import Splits
+from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError, differences, examples
 from pipeline.runs.folder import (
     BEST,
@@ -120,6 +121,11 @@ def resume(job: Job, device: torch.device) -> None:
     if "epochs" in free:
         free.setdefault("patience", 0)
     manifest = replace(manifest, recipe=replace(manifest.recipe, **free), **_places(job))
+    has, stored = manifest.identity, job.splits.store.identity
+    if isinstance(has, Extraction) and isinstance(stored, Extraction):
+        # The store has since had its first deep pictures, and `ask` must treat such ones alike.
+        settled = replace(has, range=has.range or stored.range, window=has.window or stored.window)
+        manifest = replace(manifest, identity=settled)
     if manifest != run.manifest:
         write_manifest(job.path, manifest)
 

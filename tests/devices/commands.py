@@ -168,7 +168,7 @@ def test_fit(devices_used):
 def test_the_defaults_choose_cuda_and_its_own_precision(devices_used):
     device = () if DEVICE == "cuda" else ON_DEVICE
     ok("fit", "--images", "images", "--weights", "siglip", *LIGHT, "--set", "epochs=1", *device)
-    ok("pack", "--output", "default.vqa", *device)
+    ok("ask", "images/3.png", QUESTION, *device)
     assert devices_used == {DEVICE}
 
 

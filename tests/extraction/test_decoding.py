@@ -88,3 +88,11 @@ def test_decoders_end_with_a_parent_that_is_killed():
         parent.kill()
         # They hold the pipe open for as long as they live.
         assert parent.communicate(timeout=60)[0] == b""
+
+
+def test_two_streams_of_decoding_processes_leave_the_callers_script_in_place(monkeypatch):
+    monkeypatch.setattr(decoding, "WORTH_PROCESSES", 0)
+    main = sys.modules["__main__"]
+    streams = [decoding.decode_ahead(len, [[1], [1, 2]], 2, 1) for _ in range(2)]
+    assert [*zip(*streams, strict=True)] == [(1, 1), (2, 2)]
+    assert sys.modules["__main__"] is main

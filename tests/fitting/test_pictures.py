@@ -198,3 +198,72 @@ def test_the_advice_for_new_pictures_works_in_eval_and_in_report(fit):
     ok(*shlex.split(re.search(r"`pipeline (extract .*?)`", said)[1].replace("DIR", "new")))
     added = re.search(r"add (--features \S+zarr)", said)[1].split()
     assert ok("report", *data, *added)["overall"] == scored["overall"]
+
+
+def test_a_held_out_split_is_not_dealt_again_from_changed_pictures(fit):
+    for name in ("val.csv", "test.csv"):
+        Path(name).unlink()
+    scored = ok(*fit, *IMAGES)["overall"]
+    assert ok("eval", *IMAGES)["overall"] == scored
+    Path("small").mkdir()
+    for file in Path("images").iterdir():
+        Image.open(file).reduce(2).save(Path("small", file.name))
+    assert "cannot be made again" in refused("eval", "--images", "small")
+
+
+def test_other_pictures_get_their_own_results_file(fit):
+    ok(*fit, *IMAGES)
+    shutil.copytree("images", "other")
+    own = ok("eval")["results"]
+    assert ok("eval", "--images", "other")["results"] == own
+    picture(99).save("other/3.png")
+    assert ok("eval", "--images", "other")["results"] != own
+
+
+def test_a_pack_is_scored_against_the_runs_own_column(fit):
+    for name in ("train.csv", "val.csv", "test.csv"):
+        heading, *rows = Path(name).read_text().splitlines()
+        moved = [",none,".join(row.rsplit(",", 1)) for row in rows]
+        Path(name).write_text("\n".join([f"{heading},fixed", *moved]))
+    scored = ok(*fit, *IMAGES, "--columns", "answer=fixed")["overall"]
+    ok("pack", "--output", "model.vqa")
+    assert ok("eval", "--run", "model.vqa", *IMAGES)["overall"] == scored > 0
+
+
+def test_a_run_takes_the_range_that_its_store_gains(fit):
+    ok(*fit, *IMAGES)
+    Image.fromarray(np.arange(1024, dtype=np.uint16).reshape(32, 32) * 60).save("images/0.png")
+    ok(*fit, *IMAGES)
+    assert open_run(Path("runs/default")).first.manifest.identity.range == (0, 65535)
+    assert "range: has 0,65535, asked for 0,4095" in refused(*fit, *IMAGES, "--range", "0,4095")
+
+
+def test_lost_encoder_files_and_candidates_lead_to_no_other_model(fit, tiny):
+    best = (*fit, *IMAGES, "--blip-weights", tiny["blip"])
+    ok(*best)
+    before, folder = answers(), Path("runs/default/candidates")
+    for file in folder.glob("*/backbone.safetensors"):
+        file.unlink()
+    ok("fit", *fit[3:], *IMAGES)
+    assert answers() == before
+    for candidate in folder.glob("blip*"):
+        shutil.rmtree(candidate)
+    assert "--blip-weights" in refused(*fit, *IMAGES)
+    ok(*best)
+    assert answers() == before
+
+
+def test_a_run_that_was_handed_over_makes_its_store_beside_itself(fit, monkeypatch):
+    ok("fit", *fit[3:], *IMAGES, "--weights", fit[2].with_name("dinov2"))
+    for name in ("images", "runs/default"):
+        shutil.copytree(name, Path("theirs", name))
+    shutil.copy("train.csv", "theirs"), shutil.copy("val.csv", "theirs")
+    shutil.rmtree("runs")
+    monkeypatch.chdir("theirs")
+    names = [Path(row["run"]).name for row in ok("fit", *fit[3:], *IMAGES)["candidates"]]
+    assert (names[0], len(stores()), Path("../runs").exists()) == ("dinov2-glimpses-1", 1, False)
+
+
+def test_a_fold_of_train_and_val_can_be_scored(fit):
+    pooled = ok(*fit, *IMAGES, "--folds", 2)["folds"][0]
+    assert ok("eval", "--run", pooled["run"])["overall"] == pooled["overall"]

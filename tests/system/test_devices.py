@@ -82,3 +82,19 @@ def test_the_wait_policy_is_set_without_torch_and_yields_to_the_users(own):
     clean = {k: v for k, v in os.environ.items() if not k.startswith(("OMP_", "GOMP_", "KMP_"))}
     printed = subprocess.check_output([sys.executable, "-c", script], env=clean | own, text=True)
     assert printed.split() == ["False", str(not own)]
+
+
+@pytest.mark.parametrize("setting", ["pass", "torch.backends.fp32_precision = 'tf32'"])
+def test_tf32_is_off_inside_and_as_the_caller_had_it_afterwards(setting):
+    script = f"""
+import torch
+from pipeline.system.devices import without_tf32
+{setting}
+state = lambda: [x.fp32_precision for x in (torch.backends.cudnn.conv, torch.backends.cudnn.rnn)]
+before = state()
+with without_tf32():
+    assert state() == ["ieee", "ieee"] and not torch.backends.cudnn.allow_tf32
+assert state() == before == ["tf32", "tf32"]
+assert {setting != "pass"} or torch.backends.cudnn.allow_tf32
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
