@@ -10,7 +10,7 @@ from torch import Tensor
 from pipeline.encoders.checkpoint import Config
 from pipeline.encoders.defaults import BLIP, CLIP, DINOV2, NAMED, SIGLIP
 from pipeline.encoders.interface import Adapter
-from pipeline.encoders.libraries.transformers import Transformers
+from pipeline.encoders.libraries.transformers.adapter import Transformers
 from pipeline.encoders.spec import Extraction
 from pipeline.encoders.tokens import TOKENIZER
 from pipeline.system.tensors import Tensors, prefixed, under

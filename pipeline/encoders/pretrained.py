@@ -20,7 +20,7 @@ from pipeline.encoders.checkpoint import (
 from pipeline.encoders.interface import Adapter
 from pipeline.encoders.libraries.open_clip import OpenClip
 from pipeline.encoders.libraries.timm import Timm
-from pipeline.encoders.libraries.transformers import Transformers
+from pipeline.encoders.libraries.transformers.adapter import Transformers
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
 from pipeline.system.files import printable

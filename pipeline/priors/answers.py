@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pipeline.encoders.libraries.transformers import Transformers
+from pipeline.encoders.libraries.transformers.adapter import Transformers
 from pipeline.priors.blip import Blip
 from pipeline.priors.interface import Lookup, Pairs, Prior, chunks, spoken
 from pipeline.system.cache import Cache, key_of

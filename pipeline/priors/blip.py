@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.nn.functional import normalize
 
 from pipeline.encoders.accelerate import Accelerated
-from pipeline.encoders.libraries.transformers import ANSWERING, Transformers
+from pipeline.encoders.libraries.transformers.adapter import ANSWERING, Transformers
 from pipeline.encoders.tokens import TOKENIZER, Splitter
 
 LIKELIEST = 32  # tokens, which make up the meaning of an answer

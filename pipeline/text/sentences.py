@@ -9,7 +9,7 @@ from pipeline.encoders import migrations
 from pipeline.encoders.accelerate import Accelerated
 from pipeline.encoders.accelerate.linear import linear_layer
 from pipeline.encoders.checkpoint import CONFIG, WEIGHTS, Checkpoint, Config, compact
-from pipeline.encoders.libraries.transformers import build, essentials, settings_of
+from pipeline.encoders.libraries.transformers.building import build, essentials, settings_of
 from pipeline.encoders.tokens import TOKENIZER, Splitter, as_tensor, by_length, read_tokenizer
 from pipeline.errors import PipelineError
 from pipeline.settings import MINILM

@@ -21,7 +21,8 @@ from pipeline.encoders.interface import (
     library,
 )
 from pipeline.encoders.libraries.timm import check_model, features_of, is_channels_last
-from pipeline.encoders.libraries.transformers import essentials, settings_of, without_prior
+from pipeline.encoders.libraries.transformers.adapter import without_prior
+from pipeline.encoders.libraries.transformers.building import essentials, settings_of
 from pipeline.encoders.tokens import TOKENIZER, Splitter, as_tensor, read_tokenizer, special_token
 from pipeline.system.tensors import Tensors
 

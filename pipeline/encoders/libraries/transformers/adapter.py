@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -24,16 +23,20 @@ from pipeline.encoders.interface import (
     Description,
     Features,
     Network,
-    Uninitialized,
     colour,
     grey,
-    library,
 )
-from pipeline.encoders.spec import IMAGENET_MEAN, IMAGENET_SPREAD
+from pipeline.encoders.libraries.transformers.building import (
+    UnfitTensorError,
+    build,
+    essentials,
+    model_class,
+    settings_of,
+)
+from pipeline.encoders.libraries.transformers.preprocessing import preprocessing
 from pipeline.encoders.tokens import TOKENIZER, Splitter, as_tensor, read_tokenizer, special_token
 from pipeline.errors import PipelineError
 from pipeline.system.console import say
-from pipeline.system.tensors import Tensors
 
 BACKBONES = {
     "siglip_vision_model": SIGLIP,
@@ -42,87 +45,6 @@ BACKBONES = {
 }
 ANSWERING, VISION = "BlipForQuestionAnswering", "vision_model."
 IMAGE_TOWER = re.compile(r"(.*\.)?(vision_model|vision_tower|vision_encoder)\.")
-# Keys that could name code or files to fetch, and those that decide no feature.
-IGNORED: tuple[str, ...] = (
-    "auto_map",
-    "_implementation",
-    "quantization_config",
-    "transformers_weights",
-)
-IGNORED += (
-    "_name_or_path",
-    "transformers_version",
-    "dtype",
-    "architectures",
-    "id2label",
-    "label2id",
-)
-UNUSED = re.compile(r"(^|\.)(pooler\.|mask_token$|num_batches_tracked$|logit_(scale|bias)$)")
-
-
-class UnfitTensorError(ValueError):
-    """One is missing, or has another shape than the settings call for."""
-
-
-def essentials(config: Config) -> Config:
-    kept = {key: value for key, value in config.items() if not key.endswith(IGNORED)}
-    return {key: essentials(part) if isinstance(part, dict) else part for key, part in kept.items()}
-
-
-def settings_of(config: Config) -> Any:
-    """Always of one of transformers' own classes."""
-    with library("transformers") as transformers:
-        if (kind := config.get("model_type")) not in transformers.CONFIG_MAPPING:
-            raise PipelineError(
-                f"transformers {transformers.__version__} has no model of type '{kind}', and a "
-                "checkpoint's own code is never run. Choose another checkpoint."
-            )
-        if _wraps_another(config):
-            raise ValueError(
-                f"a '{kind}' model is built around another one, which may be named alone"
-            )
-        return transformers.CONFIG_MAPPING[kind].from_dict(essentials(config))
-
-
-def _wraps_another(config: Config) -> bool:
-    """Such settings make transformers fetch a backbone, or hand arguments to timm unchecked."""
-    wraps = config.get("backbone") or "timm" in str(config.get("model_type"))
-    return bool(wraps) or any(_wraps_another(v) for v in config.values() if isinstance(v, dict))
-
-
-def build(kind: Any, settings: Any, tensors: Tensors) -> Any:
-    """`kind` is a class, its name, or None for the settings' model without any task's head."""
-    with library("transformers") as transformers:
-        kind = (
-            getattr(transformers, kind) if isinstance(kind, str) else kind or _model_class(settings)
-        )
-        if not tensors:
-            with Uninitialized():
-                return kind(settings).eval()
-        model, report = kind.from_pretrained(
-            None,
-            config=settings,
-            state_dict=dict(tensors),
-            dtype=torch.float32,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # to name the tensor here
-        )
-    if wrong := sorted(report["mismatched_keys"]):
-        name, found, wanted = wrong[0]
-        raise UnfitTensorError(
-            f"{name} is {tuple(found)}, but its settings call for {tuple(wanted)}"
-        )
-    if missing := [name for name in report["missing_keys"] if not UNUSED.search(name)]:
-        raise UnfitTensorError(f"it lacks the tensor {min(missing)}")
-    return model
-
-
-def _model_class(settings: Any) -> Any:
-    with library("transformers") as transformers:
-        if type(settings) in transformers.MODEL_MAPPING:
-            found = transformers.MODEL_MAPPING[type(settings)]
-            return found[0] if isinstance(found, tuple | list) else found
-        return getattr(transformers, type(settings).__name__.removesuffix("Config") + "Model")
 
 
 def without_prior(checkpoint: Checkpoint, has: str) -> None:
@@ -138,7 +60,7 @@ class Transformers(Adapter):
     def describe(checkpoint: Checkpoint, size: int | None) -> Description:
         given = checkpoint.json(CONFIG)
         seeing, kind = _seeing(settings_of(given)), given["model_type"]
-        name = _model_class(seeing).main_input_name
+        name = model_class(seeing).main_input_name
         if name != "pixel_values" or getattr(seeing, "is_encoder_decoder", False):
             raise PipelineError(
                 f"'{checkpoint.name}' is a model of type '{kind}', which gives no map of a "
@@ -147,7 +69,7 @@ class Transformers(Adapter):
         colour([0] * getattr(seeing, "num_channels", 3))
         answers = kind == "blip" and ANSWERING in (given.get("architectures") or [ANSWERING])
         backbone = BLIP if answers else BACKBONES.get(kind, kind)
-        own, resampling, mean, spread, bgr = _preprocessing(checkpoint, backbone, seeing)
+        own, resampling, mean, spread, bgr = preprocessing(checkpoint, backbone, seeing)
         config = {"model": essentials(given), "bgr": bgr, "answers": answers}
         return Description(backbone, config, size or own, resampling, mean, spread)
 
@@ -229,7 +151,7 @@ class Transformers(Adapter):
     @torch.no_grad()
     def _is_contrastive(self) -> bool:
         """Whether it has vectors for texts, and `image_head` gives its own vector for a picture."""
-        if not hasattr(_model_class(self._settings()), "get_text_features"):
+        if not hasattr(model_class(self._settings()), "get_text_features"):
             return False
         if not any(name.startswith("text_model.") for name in self.text):
             return False
@@ -289,49 +211,3 @@ def _blip_attention(layer: Any, hidden_states: Tensor, **_: Any) -> tuple[Tensor
 
 def _seeing(settings: Any) -> Any:
     return getattr(settings, "vision_config", settings)
-
-
-def _preprocessing(checkpoint: Checkpoint, backbone: str, seeing: Any) -> tuple[Any, ...]:
-    """The size, the filter, the mean, the spread, and whether blue comes first.
-
-    Each processor has switches of its own, so they are measured on plain pictures.
-    """
-    given = checkpoint.json("preprocessor_config.json") or checkpoint.json("processor_config.json")
-    given = {
-        k: v for k, v in essentials(given.get("image_processor", given)).items() if v is not None
-    }
-    kind = _processor_class(given, backbone)
-    if not given:
-        say(f"'{checkpoint.name}' has no preprocessor_config.json, so the usual one is used.")
-    if backbone == DINOV2:  # it borrows a processor whose own statistics are CLIP's
-        given = {"image_mean": IMAGENET_MEAN, "image_std": IMAGENET_SPREAD} | given
-    one_band = getattr(seeing, "num_channels", 3) == 1
-    processor = kind.from_dict(given | {"do_convert_rgb": False})
-    plain = [Image.new("RGB", (256, 256), name) for name in ("black", "white", "red")]
-    x = processor([p.convert("L") if one_band else p for p in plain], return_tensors="pt")[
-        "pixel_values"
-    ]
-    if x.ndim == 3:  # patches
-        own, x = int(x.shape[1] ** 0.5) * seeing.patch_size, x[:, 0, :3].double()
-    else:
-        own, x = x.shape[2], x[:, :, x.shape[2] // 2, x.shape[3] // 2].double()
-    if not (given.keys() & {"size", "crop_size"} and processor.do_resize) and backbone != DINOV2:
-        own = size if isinstance(size := getattr(seeing, "image_size", None), int) else own
-    bgr = not one_band and bool(x[2, 0] == x[0, 0])
-    black, white, _ = x.flip(1) if bgr else x
-    statistics = (-black / (white - black) + 0, 1 / (white - black))
-    mean, spread = (colour([round(value, 5) for value in part.tolist()]) for part in statistics)
-    return own, Image.Resampling(int(processor.resample)).name.lower(), mean, spread, bgr
-
-
-def _processor_class(given: Config, backbone: str) -> Any:
-    named = given.get("image_processor_type") or given.get("feature_extractor_type") or ""
-    named = named.replace("FeatureExtractor", "ImageProcessor").removesuffix("Fast")
-    with library("transformers") as transformers:
-        if named.endswith(("ImageProcessor", "ImageProcessorPil")) and hasattr(transformers, named):
-            return getattr(transformers, named)
-        usual = transformers.models.auto.image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES
-        kinds = usual.get(backbone.removesuffix("-vqa"), {})
-        if not kinds and not given.keys() >= {"image_mean", "image_std"}:
-            raise ValueError("no preprocessor_config.json says how its pictures are prepared")
-        return getattr(transformers, kinds.get("torchvision", "ViTImageProcessor"))

@@ -1,0 +1,1 @@
+"""transformers' vision models, and the building of its text models too."""
