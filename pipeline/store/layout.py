@@ -10,7 +10,7 @@ from pipeline.errors import PipelineError
 from pipeline.store.folder import Folder
 from pipeline.system.hashes import json_hash
 
-FORMAT = 2
+FORMAT = 3  # 3 has the layout of 2, with encoders and pixel rules that a reader of 2 lacks
 MAX_SHARD_ROWS = 256
 MAX_SHARD_BYTES = 64 << 20
 GROUP, GROUP_COPY = "zarr.json", "layout.json"  # the same content, so that either mends the other
@@ -114,7 +114,7 @@ def _parse(store: Folder, name: str) -> Layout | None:
 def write_layout(store: Folder, layout: Layout) -> None:
     import zarr  # readers do without it
 
-    assert layout.format == FORMAT
+    assert layout.format > 1
     described = json.loads(json.dumps(msgspec.to_builtins(layout)))
     attributes = {"pipeline": described | {"checksum": json_hash(described)}}
     zarr.create_group(files := dict[str, Any](), attributes=attributes)

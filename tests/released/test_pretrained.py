@@ -1,8 +1,8 @@
-"""Release 0.3.0's stores, runs and packs on each pretrained encoder. Never make the archive again.
+"""Stores, runs and packs on each pretrained encoder, as released. Never make the archives again.
 
-checkpoints/ has the tiny random networks that they were made from. The runs' large tensors repeat
-after 97 values, so that they compress well, and last.safetensors is left out. expected.json holds
-what that release read and answered, in float32.
+They are of tiny random networks. The runs' large tensors repeat after 97 values, so that they
+compress well, and last.safetensors is left out. expected.json holds what that release read and
+answered, in float32.
 """
 
 import json
@@ -16,23 +16,23 @@ import torch
 import pipeline
 from tests.support.project import ok
 
-ARCHIVE = Path(__file__).with_name("format-3-pretrained.tar.xz")
-STORES = ("siglip", "clip", "dinov2", "registers", "blip-vqa", "larger")
-RUNS = (*(f"runs/{name}" for name in (*STORES, "relation")), "fit/run")
+OLD, NEW = "format-3-pretrained", "format-4"  # store 2, run 3, pack 1; store 3, run 4, pack 2
+STORES = {
+    OLD: ("siglip", "clip", "dinov2", "registers", "blip-vqa", "larger"),
+    NEW: ("siglip", "dinov2", "blip-vqa", "timm", "open_clip"),
+}
 PACKS = ("siglip.vqa", "relation.vqa", "fit.vqa")
-
-
-@pytest.fixture(scope="module")
-def unpacked(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(folder, filter="data")
-    return folder
+OTHERS = {OLD: ("runs/relation", "fit/run", *PACKS), NEW: ("fit/run", "fit.vqa")}
+EACH_STORE = [(archive, name) for archive, names in STORES.items() for name in names]
+EACH_MODEL = [(archive, f"runs/{name}") for archive, name in EACH_STORE]
+EACH_MODEL += [(archive, path) for archive, paths in OTHERS.items() for path in paths]
 
 
 @pytest.fixture
-def expected(unpacked, tmp_path, float32):
-    shutil.copytree(unpacked, tmp_path, dirs_exist_ok=True)
+def expected(request, float32):
+    with tarfile.open(Path(__file__).with_name(f"{getattr(request, 'param', OLD)}.tar.xz")) as file:
+        file.extractall(filter="data")
+    shutil.rmtree("checkpoints", ignore_errors=True)
     return json.loads(Path("expected.json").read_text())
 
 
@@ -45,17 +45,16 @@ def check_answers(expected, path, frozen_as):
         assert answers == [pytest.approx(answer, abs=1e-4) for answer in frozen]
 
 
-@pytest.mark.parametrize("run", [*RUNS, *PACKS])
+@pytest.mark.parametrize(("expected", "run"), EACH_MODEL, indirect=["expected"])
 def test_it_answers_alone_as_it_did(expected, run):
-    for other in ("checkpoints", *Path().rglob("*.zarr")):
+    for other in [*Path().rglob("*.zarr")]:
         shutil.rmtree(other)
     check_answers(expected, run, run)
 
 
-@pytest.mark.parametrize("name", STORES)
+@pytest.mark.parametrize(("expected", "name"), EACH_STORE, indirect=["expected"])
 def test_a_store_opens_whole_and_what_is_added_matches(expected, name):
     store = f"{name}.zarr"
-    shutil.rmtree("checkpoints")
     frozen = torch.tensor(expected["features"][store])
     torch.testing.assert_close(
         pipeline.FeatureStore(store).read(["0.png", "7.png"]).mean(2), frozen

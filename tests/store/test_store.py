@@ -162,7 +162,7 @@ def test_deep_damage_in_a_large_store_is_mended_as_verify_advises(sharded, monke
 def test_a_changed_description_is_noticed_and_mended(sharded):
     group = Path("features.zarr/zarr.json")
     text = group.read_text()
-    for old, new in (('"size": 32', '"size": 64'), ('"format": 2', '"format": 1'), ("}", "")):
+    for old, new in (('"size": 32', '"size": 64'), ('"format": 3', '"format": 1'), ("}", "")):
         assert old in text
         group.write_text(text.replace(old, new))
         with pytest.raises(PipelineError, match=r"zarr\.json is missing, changed"):
@@ -209,7 +209,7 @@ def test_other_settings_and_second_writers_are_refused(sharded):
 
 def test_a_newer_format_is_refused(sharded):
     group = Path("features.zarr/zarr.json")
-    group.write_text(group.read_text().replace('"format": 2', '"format": 3'))
+    group.write_text(group.read_text().replace('"format": 3', '"format": 4'))
     assert "Upgrade" in refused("verify")
 
 
