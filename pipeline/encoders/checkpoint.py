@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
@@ -113,6 +113,11 @@ class Checkpoint:
             ) from error
 
     def _bytes_to_fetch(self, name: str) -> int | None:
+        # Some names come from the checkpoint's own settings. Windows' paths cover both kinds.
+        if (path := PureWindowsPath(name)).anchor or ".." in path.parts:
+            raise PipelineError(
+                f"'{self.name}' names {name!r}, which is outside it. Choose another checkpoint."
+            )
         if self._hub:
             return self._hub.bytes_to_fetch(name)
         return 0 if (self._folder / name).is_file() else None

@@ -15,12 +15,13 @@ from pipeline.encoders.resnet.network import Backbone, block_name
 from pipeline.encoders.resnet.weights import ATTENTION
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
+from pipeline.system.console import say
 from pipeline.system.devices import DTYPES, has_bf16
 from pipeline.system.tensors import Tensors, under
 
 
 def auto_precision(device: torch.device) -> str:
-    # float16 has three more bits than bfloat16, and the encoders' values fit its range.
+    # float16 has three more bits than bfloat16. `Encoder` leaves it if it overflows.
     return "fp16" if device.type == "cuda" else "bf16" if has_bf16(device) else "fp32"
 
 
@@ -37,25 +38,38 @@ class Encoder:
         self.spec, self.precision = spec, native_precision(spec.precision, device)
         # The kernels of int8 are the CPU's, wherever the model runs.
         self.device = torch.device("cpu") if self.precision == "int8" else device
-        self.network: Callable[[Tensor], Tensor]
-        if not spec.is_cut:
-            self.network = _image_tower(spec, weights, self.device, self.precision)
-            return
-        network = resnet(spec, weights)
-        # The fused kernels' ReLU turns NaN into 0, so bad weights are sought before fusing.
-        if not all(t.sum().isfinite() for t in (*network.buffers(), *network.parameters())):
-            raise PipelineError(
-                "The backbone's weights give features that are not finite. Use other --weights."
-            )
-        if spec.calibration is None:
-            self.network = network.for_inference(self.device, DTYPES[self.precision])
-        else:
-            self.network = Int8Backbone(network, spec.calibration, **spec.config)
+        self.network = _network(spec, weights, self.device, self.precision)
+        self._weights = weights if self.precision == "fp16" else None  # in case that overflows
 
     def __call__(self, pixels: NDArray) -> Tensor:
         """(I, size, size, 3) bytes to (I, K, C), on the device."""
+        weights = self._weights
         with torch.inference_mode():
-            return self.network(torch.tensor(pixels, device=self.device))
+            features = self.network(torch.tensor(pixels, device=self.device))
+        if weights is None or features.isfinite().all():
+            return features
+        # Networks that were trained in bfloat16 may hold values past float16's 65,504.
+        self.precision = "bf16" if has_bf16(self.device) else "fp32"
+        say(f"The encoder's values do not fit fp16, so it goes on in {self.precision}.")
+        self.network = _network(self.spec, weights, self.device, self.precision)
+        self._weights = None
+        return self(pixels)
+
+
+def _network(
+    spec: Extraction, weights: Tensors, device: torch.device, precision: str
+) -> Callable[[Tensor], Tensor]:
+    if not spec.is_cut:
+        return _image_tower(spec, weights, device, precision)
+    network = resnet(spec, weights)
+    # The fused kernels' ReLU turns NaN into 0, so bad weights are sought before fusing.
+    if not all(t.sum().isfinite() for t in (*network.buffers(), *network.parameters())):
+        raise PipelineError(
+            "The backbone's weights give features that are not finite. Use other --weights."
+        )
+    if spec.calibration is None:
+        return network.for_inference(device, DTYPES[precision])
+    return Int8Backbone(network, spec.calibration, **spec.config)
 
 
 def _image_tower(

@@ -18,7 +18,7 @@ from pipeline.encoders.pretrained import (
 )
 from pipeline.encoders.resnet.int8 import weight_bits
 from pipeline.encoders.resnet.layout import Place, end_of, output_shape, parse_blocks
-from pipeline.encoders.resnet.published import resnet_in, statistics
+from pipeline.encoders.resnet.published import own_size, preprocessing, resnet_in
 from pipeline.encoders.resnet.weights import load_weights, through
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import OtherStoreError, PipelineError, differences
@@ -88,8 +88,11 @@ def plan_store(
         weights_revision=cached_revision(source, WEIGHTS),
     )
     earlier = made if made and made.weights == spec.weights else like
-    mean, spread = (earlier.mean, earlier.spread) if earlier else statistics(source)
-    spec = _handled(structs.replace(spec, mean=mean, spread=spread), request, made, auto, like)
+    resampling, mean, spread = (
+        (earlier.resampling, earlier.mean, earlier.spread) if earlier else preprocessing(source)
+    )
+    spec = structs.replace(spec, resampling=resampling, mean=mean, spread=spread)
+    spec = _handled(spec, request, made, auto, like)
     if spec.precision == "int8":
         if attention:
             raise PipelineError("Self-attention has no int8 form. Leave --precision int8 out.")
@@ -148,7 +151,11 @@ def resnet_request(
             backbone = made.backbone
         elif not (backbone := resnet_in(source)) and is_library_checkpoint(source):
             return None
-    return None if backbone in NAMED else Request.of(options | {"backbone": backbone}, preset)
+    if backbone in NAMED:
+        return None
+    if source is not None and preset is None and options.get("size") is None:
+        options = options | {"size": made.size if made else own_size(source)}
+    return Request.of(options | {"backbone": backbone}, preset)
 
 
 def pretrained_source(

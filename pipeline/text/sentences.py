@@ -3,13 +3,19 @@
 from collections.abc import Callable, Sequence
 
 import torch
+from tokenizers import normalizers
 from torch import Tensor, nn
 
 from pipeline.encoders import migrations
 from pipeline.encoders.accelerate import Accelerated
 from pipeline.encoders.accelerate.linear import linear_layer
 from pipeline.encoders.checkpoint import CONFIG, WEIGHTS, Checkpoint, Config, compact
-from pipeline.encoders.libraries.transformers.building import build, essentials, settings_of
+from pipeline.encoders.libraries.transformers.building import (
+    build,
+    check_plain,
+    essentials,
+    settings_of,
+)
 from pipeline.encoders.tokens import TOKENIZER, Splitter, as_tensor, by_length, read_tokenizer
 from pipeline.errors import PipelineError
 from pipeline.settings import MINILM
@@ -48,6 +54,7 @@ def load_sentence_encoder(source: str) -> tuple[Config, Tensors]:
             raise PipelineError(
                 f"Found no {CONFIG} in '{source}'. Choose a sentence encoder such as {MINILM}."
             )
+        check_plain(checkpoint, given)
         settings = settings_of(given)
         if (
             settings.is_encoder_decoder
@@ -64,6 +71,9 @@ def load_sentence_encoder(source: str) -> tuple[Config, Tensors]:
         places = given.get("max_position_embeddings", LONGEST + 2) - 2 * (
             settings.model_type != "bert"
         )
+        if checkpoint.json("sentence_bert_config.json").get("do_lower_case"):
+            steps = filter(None, (normalizers.Lowercase(), tokenizer.normalizer))
+            tokenizer.normalizer = normalizers.Sequence(list(steps))
         stored = as_tensor(tokenizer, min(LONGEST, places), settings.vocab_size)
         config, dense = _after_the_tokens(checkpoint, Splitter(stored))
         config["transformers"] = essentials(given)
@@ -84,6 +94,10 @@ def _after_the_tokens(checkpoint: Checkpoint, split: Splitter) -> tuple[Config, 
         if kind == "Transformer" or (kind == "Normalize" and module is modules[-1]):
             continue
         given = checkpoint.json(f"{folder}/{CONFIG}")
+        if not given and kind in ("Pooling", "Dense"):  # `cp *` leaves the subfolders behind
+            raise PipelineError(
+                f"'{checkpoint.name}' lacks {folder}/{CONFIG}. Download or copy it again."
+            )
         if kind == "Pooling":
             earlier = [
                 name for name, (key, _) in POOLINGS.items() if given.get(f"pooling_mode_{key}")

@@ -6,15 +6,20 @@ import subprocess
 import sys
 
 import pytest
+import timm
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+import pipeline
 from pipeline.encoders.checkpoint import compact
+from pipeline.encoders.libraries.open_clip import SETTINGS
 from pipeline.encoders.pretrained import Pretrained, adapter_of
 from pipeline.encoders.spec import describe
 from pipeline.errors import PipelineError
+from pipeline.text.sentences import load_sentence_encoder
 from tests.pretrained.support import EXACT, change, features, original, pictures, read
 from tests.support import checkpoints as tiny
 
@@ -132,6 +137,9 @@ SPOILT = [
     ("dinov2", with_weights(lambda w: {k: v / 0 for k, v in w.items()}), "not finite"),
     ("dinov2", written("preprocessor_config.json", '{"image_std": 0.0}'), "Cannot use"),
     ("dinov2", written("preprocessor_config.json", '{"image_mean": NaN}'), "cannot be prepared"),
+    ("dinov2", configured(quantization_config={"load_in_8bit": True}), "is quantized"),
+    ("dinov2", configured(model_type="videomae"), "for video"),
+    ("dinov2", configured(model_type="vivit"), "for video"),
     ("bert", lambda f: None, "gives no map of a picture"),
     ("siglip", written("tokenizer.json", "{}"), "Cannot use"),
     ("siglip", lambda f: (f / "tokenizer.json").rename(f / "spiece.model"), "Cannot use|convert"),
@@ -181,16 +189,68 @@ def test_a_pickle_is_refused_and_the_advice_converts_it(copy, folders):
     assert identity(folder) == identity(folders["dinov2"])
 
 
-def test_a_checkpoints_own_code_is_never_run(copy, folders):
+@pytest.mark.parametrize(
+    ("file", "role", "usual"),
+    [
+        ("config.json", "AutoModel", "Dinov2Model"),
+        ("preprocessor_config.json", "AutoImageProcessor", "BitImageProcessor"),
+    ],
+)
+def test_own_code_is_neither_run_nor_replaced_by_other_code(copy, folders, file, role, usual):
     folder = copy("dinov2")
     (folder / "own.py").write_text("raise SystemExit('it ran')")
-    own = {"auto_map": {"AutoConfig": "own.C", "AutoModel": "own.M", "AutoImageProcessor": "own.P"}}
-    change(folder / "config.json", **own)
-    change(folder / "preprocessor_config.json", **own)
+    change(folder / file, auto_map={role: f"own.{usual}"})  # transformers has since taken it in
     assert identity(folder) == identity(folders["dinov2"])
+    change(folder / file, auto_map={role: "own.Own"})
+    with pytest.raises(PipelineError, match="never run"):
+        Pretrained(str(folder))
+    change(folder / file, auto_map=None)
     change(folder / "config.json", model_type="own")
     with pytest.raises(PipelineError, match="never run"):
-        read(folder)
+        Pretrained(str(folder))
+
+
+def test_settings_cannot_name_a_file_outside_the_checkpoint(copy):
+    folder = copy("bert")
+    for path in ("../dinov2", str(copy("dinov2"))):
+        (folder / "modules.json").write_text(json.dumps([{"type": "Pooling", "path": path}]))
+        with pytest.raises(PipelineError, match="outside"):
+            load_sentence_encoder(str(folder))
+
+
+def test_open_clips_settings_must_account_for_every_tensor(tmp_path):
+    file = tiny.make_open_clip(tmp_path, tiny.OWN_VIT | {"ls_init_value": 0.1}) / SETTINGS
+    model = json.loads(file.read_text())["model_cfg"]
+    change(file, model_cfg=model | {"vision_cfg": tiny.OWN_VIT})
+    with pytest.raises(PipelineError, match=r"no place for the tensor .*ls_1"):
+        read(tmp_path)
+
+
+def test_a_resnet_gets_its_checkpoints_size_and_filter(tmp_path):
+    folder, images = tiny.make_timm(tmp_path / "resnet", "resnet18", 64), tmp_path / "images"
+    published = json.loads((folder / "config.json").read_text())["pretrained_cfg"]
+    change(folder / "config.json", pretrained_cfg=published | {"interpolation": "bicubic"})
+    images.mkdir()
+    (picture := Image.fromarray(pictures(100)[0].numpy())).save(images / "a.png")
+    options = {"weights": str(folder), "precision": "fp32", "storage": "float16", "stage": 4}
+    pipeline.extract(images, features=tmp_path / "store", **options)
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval().requires_grad_(False)
+    prepare = timm.data.create_transform(
+        **timm.data.resolve_data_config({"crop_pct": 1.0}, model=model)
+    )
+    expected = model.forward_features(prepare(picture)[None]).flatten(2).mT
+    found = pipeline.FeatureStore.open(tmp_path / "store").read(["a.png"])
+    assert_close(torch.as_tensor(found), expected, rtol=1e-3, atol=1e-3)  # float16's rounding
+
+
+def test_a_network_that_overflows_float16_goes_on_in_another_format(copy, monkeypatch):
+    with_weights(lambda w: {k: v * 1e6 if "mlp.fc2" in k else v for k, v in w.items()})(
+        folder := copy("dinov2")
+    )
+    spec, vision, _ = read(folder)
+    expected = features(spec, vision, pictures())
+    monkeypatch.setattr("pipeline.encoders.encoder.native_precision", lambda asked, _: asked)
+    assert (features(spec, vision, pictures(), "fp16") - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.parametrize(

@@ -100,3 +100,16 @@ def sentences(folders):
 @given(st.lists(st.text(st.characters(), max_size=60), min_size=1, max_size=20))
 def test_a_sentence_does_not_depend_on_its_batch(sentences, texts):
     assert_close(sentences(texts)[-1], sentences(texts[-1:])[0], **EXACT)
+
+
+def test_a_folder_without_its_poolings_settings_is_refused(bert):
+    shutil.rmtree(with_modules(bert, Pooling={"pooling_mode": "cls"}) / "Pooling")
+    with pytest.raises(PipelineError, match="lacks Pooling/config"):
+        encoder_of(bert)
+
+
+def test_texts_are_put_in_lower_case_if_the_checkpoint_says_so(bert):
+    change(bert / "tokenizer.json", normalizer=None)
+    assert not torch.allclose(*encoder_of(bert)(["Red", "red"]), **EXACT)
+    (bert / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    assert_close(*encoder_of(bert)(["Red", "red"]), **EXACT)

@@ -27,6 +27,7 @@ from pipeline.encoders.tokens import TOKENIZER, Splitter, as_tensor, read_tokeni
 from pipeline.system.tensors import Tensors
 
 SETTINGS, VISUAL = "open_clip_config.json", "visual."
+RENAMED = {"proj": "hf_proj_type", "pooler_type": "hf_pooler_type"}  # since its first releases
 CONTEXT = 77  # tokens, where the settings give no length
 
 
@@ -144,13 +145,8 @@ class OpenClip(Adapter):
                 overrides = reading.pop("hf_model_config", None) or {}
                 settings_of(self.config["text_model"] | overrides).save_pretrained(folder)
                 reading["hf_model_name"] = folder
-                for old in {
-                    "proj",
-                    "pooler_type",
-                } & reading.keys():  # as its first releases wrote them
-                    reading["hf_proj_type" if old == "proj" else "hf_pooler_type"] = reading.pop(
-                        old
-                    )
+                for old in RENAMED.keys() & reading.keys():
+                    reading[RENAMED[old]] = reading.pop(old)
             known = {key: value for key, value in settings.items() if key != "audio_cfg"}
             Path(folder, SETTINGS).write_text(json.dumps({"model_cfg": known}))
             with Uninitialized():
@@ -169,7 +165,9 @@ def _load(open_clip: Any, model: nn.Module, tensors: Tensors, visual: bool) -> N
     if "positional_embedding" in tensors and hasattr(model, "text"):
         tensors = open_clip.model.convert_to_custom_text_state_dict(tensors)
     tensors = {name: t for name, t in tensors.items() if not name.startswith("logit_")}
-    missing = model.load_state_dict(tensors, strict=False, assign=True).missing_keys
+    missing, spare = model.load_state_dict(tensors, strict=False, assign=True)
+    if visual and spare:  # the settings describe another network, as open_clip too would say
+        raise ValueError(f"its settings have no place for the tensor {spare[0]}")
     # Some releases of open_clip build a text model's pooler where it is not used.
     needed = (name for name in missing if not name.startswith("logit_") and ".pooler." not in name)
     if lacking := [name for name in needed if name.startswith(VISUAL) == visual]:

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from PIL.Image import Resampling
+
 from pipeline.encoders.checkpoint import CONFIG, Checkpoint, Config, is_checkpoint
 from pipeline.encoders.resnet.layout import DEPTHS, default_source
 from pipeline.encoders.spec import IMAGENET_MEAN, IMAGENET_SPREAD, Colour
@@ -45,24 +47,34 @@ def check_network(architecture: str, source: str, stage: int) -> None:
         )
 
 
-def statistics(source: str) -> tuple[Colour, Colour]:
-    """The mean and spread that the network was trained with."""
+def own_size(source: str) -> int | None:
+    """The side of the pictures that timm says the network was trained on."""
+    config = _read(source, CONFIG)
+    shape = (_part(config, "pretrained_cfg") or config).get("input_size")
+    return shape[-1] if isinstance(shape, list) and shape else None
+
+
+def preprocessing(source: str) -> tuple[str, Colour, Colour]:
+    """The filter, the mean and the spread that the network was trained with."""
     config = _read(source, CONFIG)
     if "model_type" in config and "pretrained_cfg" not in config:  # transformers' layout
         found = _read(source, "preprocessor_config.json")
         mean, spread = found.get("image_mean"), found.get("image_std")
+        resampling = found.get("resample")
         if found.get("do_normalize") is False:
             mean, spread = (0, 0, 0), (1, 1, 1)
     else:
         found = _part(config, "pretrained_cfg") or config
         mean, spread = found.get("mean"), found.get("std")
+        resampling = found.get("interpolation")
     mean, spread = (
         _colour(source, mean or IMAGENET_MEAN),
         _colour(source, spread or IMAGENET_SPREAD),
     )
     if min(spread) <= 0:
         raise _unusable(source, spread)
-    return mean, spread
+    named = (kind.name.lower() for kind in Resampling if resampling in (kind, kind.name.lower()))
+    return next(named, "bilinear"), mean, spread
 
 
 def _architecture(config: Config) -> str | None:

@@ -29,6 +29,7 @@ from pipeline.encoders.interface import (
 from pipeline.encoders.libraries.transformers.building import (
     UnfitTensorError,
     build,
+    check_plain,
     essentials,
     model_class,
     settings_of,
@@ -59,12 +60,15 @@ class Transformers(Adapter):
     @staticmethod
     def describe(checkpoint: Checkpoint, size: int | None) -> Description:
         given = checkpoint.json(CONFIG)
+        check_plain(checkpoint, given)
         seeing, kind = _seeing(settings_of(given)), given["model_type"]
         name = model_class(seeing).main_input_name
-        if name != "pixel_values" or getattr(seeing, "is_encoder_decoder", False):
+        video = any(hasattr(seeing, key) for key in ("num_frames", "frames_per_clip"))
+        if video or name != "pixel_values" or getattr(seeing, "is_encoder_decoder", False):
+            fault = "is for video" if video else "gives no map of a picture"
             raise PipelineError(
-                f"'{checkpoint.name}' is a model of type '{kind}', which gives no map of a "
-                "picture. Choose an image encoder, such as a ViT, DINOv2, ConvNeXt, CLIP or SigLIP."
+                f"'{checkpoint.name}' is a model of type '{kind}', which {fault}. Choose an image "
+                "encoder, such as a ViT, DINOv2, ConvNeXt, CLIP or SigLIP."
             )
         colour([0] * getattr(seeing, "num_channels", 3))
         answers = kind == "blip" and ANSWERING in (given.get("architectures") or [ANSWERING])

@@ -5,22 +5,18 @@ from typing import Any
 
 import torch
 
-from pipeline.encoders.checkpoint import Config
-from pipeline.encoders.interface import (
-    Uninitialized,
-    library,
-)
+from pipeline.encoders.checkpoint import Checkpoint, Config
+from pipeline.encoders.interface import Uninitialized, library
 from pipeline.errors import PipelineError
 from pipeline.system.tensors import Tensors
 
 # Keys that could name code or files to fetch, and those that decide no feature.
-IGNORED: tuple[str, ...] = (
+IGNORED = (
     "auto_map",
     "_implementation",
+    "_implementation_internal",
     "quantization_config",
     "transformers_weights",
-)
-IGNORED += (
     "_name_or_path",
     "transformers_version",
     "dtype",
@@ -28,6 +24,8 @@ IGNORED += (
     "id2label",
     "label2id",
 )
+# The roles in which a checkpoint's own class would decide the features.
+DECIDING = ("AutoModel", "AutoImageProcessor", "AutoFeatureExtractor")
 UNUSED = re.compile(r"(^|\.)(pooler\.|mask_token$|num_batches_tracked$|logit_(scale|bias)$)")
 
 
@@ -38,6 +36,23 @@ class UnfitTensorError(ValueError):
 def essentials(config: Config) -> Config:
     kept = {key: value for key, value in config.items() if not key.endswith(IGNORED)}
     return {key: essentials(part) if isinstance(part, dict) else part for key, part in kept.items()}
+
+
+def check_plain(checkpoint: Checkpoint, given: Config) -> None:
+    """Refuse settings without which the tensors may well load, but compute something else."""
+    if given.get("quantization_config"):
+        raise PipelineError(
+            f"'{checkpoint.name}' is quantized. Name the checkpoint that it was made from."
+        )
+    named = given.get("auto_map") or {}
+    with library("transformers") as transformers:
+        for own in (named[role] for role in DECIDING if role in named):
+            # Many checkpoints still name code that transformers has since taken in.
+            if not hasattr(transformers, str(own).rpartition(".")[2]):
+                raise PipelineError(
+                    f"'{checkpoint.name}' needs its own code ({own}), which is never run. Choose "
+                    "another checkpoint, such as a copy in timm's or transformers' own format."
+                )
 
 
 def settings_of(config: Config) -> Any:

@@ -6,11 +6,8 @@ from PIL import Image
 
 from pipeline.encoders.checkpoint import Checkpoint, Config
 from pipeline.encoders.defaults import DINOV2
-from pipeline.encoders.interface import (
-    colour,
-    library,
-)
-from pipeline.encoders.libraries.transformers.building import essentials
+from pipeline.encoders.interface import colour, library
+from pipeline.encoders.libraries.transformers.building import check_plain, essentials
 from pipeline.encoders.spec import IMAGENET_MEAN, IMAGENET_SPREAD
 from pipeline.system.console import say
 
@@ -21,9 +18,8 @@ def preprocessing(checkpoint: Checkpoint, backbone: str, seeing: Any) -> tuple[A
     Each processor has switches of its own, so they are measured on plain pictures.
     """
     given = checkpoint.json("preprocessor_config.json") or checkpoint.json("processor_config.json")
-    given = {
-        k: v for k, v in essentials(given.get("image_processor", given)).items() if v is not None
-    }
+    check_plain(checkpoint, given := given.get("image_processor", given))
+    given = {key: value for key, value in essentials(given).items() if value is not None}
     kind = _processor_class(given, backbone)
     if not given:
         say(f"'{checkpoint.name}' has no preprocessor_config.json, so the usual one is used.")
