@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import pipeline
 from pipeline.encoders.checkpoint import compact
 from pipeline.encoders.libraries.open_clip import SETTINGS
+from pipeline.encoders.libraries.transformers.adapter import Transformers
 from pipeline.encoders.pretrained import Pretrained, adapter_of
 from pipeline.encoders.spec import describe
 from pipeline.errors import PipelineError
@@ -273,3 +274,25 @@ def test_a_missing_library_names_its_package(tmp_path, monkeypatch, name, make, 
     monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(PipelineError, match=f"`pip install {package}`"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["perception_lm", "fast_vlm"])
+def test_settings_cannot_reach_timm_through_a_tower_that_is_timms_by_default(tmp_path, kind):
+    arguments = {"checkpoint_path": str(tmp_path / "own.pth")}
+    tower = {"architecture": "test_vit", "model_args": arguments}
+    adapter = Transformers({"model": {"model_type": kind, "vision_config": tower}}, 32)
+    with pytest.raises(ValueError, match="built around another"):
+        adapter.image_tower()
+
+
+def test_a_processors_settings_cannot_make_it_read_a_file(copy, tmp_path):
+    (tmp_path / "private.json").write_text("not JSON, so reading it would fail")
+    named = {"repo_path": str(tmp_path), "class_info_file": "private.json"}
+    file = copy("dinov2") / "preprocessor_config.json"
+    change(file, image_processor_type="OneFormerImageProcessor", **named)
+    assert Pretrained(str(file.parent)).spec.mean == tiny.MEAN
+
+
+def test_open_clips_settings_may_spell_out_that_there_is_no_text_model(tmp_path):
+    text = tiny.OWN_TEXT | {"hf_model_name": None}
+    assert read(tiny.make_open_clip(tmp_path, text=text))[0].text

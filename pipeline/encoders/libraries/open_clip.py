@@ -141,7 +141,7 @@ class OpenClip(Adapter):
                 check_model(timm, seeing["timm_model_name"], seeing.get("timm_model_kwargs") or {})
         resized = self.size if self.size != seeing.get("image_size", 224) else None
         with library("open_clip") as open_clip, TemporaryDirectory() as folder:
-            if "hf_model_name" in reading:
+            if reading.get("hf_model_name"):
                 overrides = reading.pop("hf_model_config", None) or {}
                 settings_of(self.config["text_model"] | overrides).save_pretrained(folder)
                 reading["hf_model_name"] = folder

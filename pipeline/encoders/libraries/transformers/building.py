@@ -17,6 +17,7 @@ IGNORED = (
     "_implementation_internal",
     "quantization_config",
     "transformers_weights",
+    "class_info_file",
     "_name_or_path",
     "transformers_version",
     "dtype",
@@ -63,16 +64,17 @@ def settings_of(config: Config) -> Any:
                 f"transformers {transformers.__version__} has no model of type '{kind}', and a "
                 "checkpoint's own code is never run. Choose another checkpoint."
             )
-        if _wraps_another(config):
-            raise ValueError(
-                f"a '{kind}' model is built around another one, which may be named alone"
-            )
-        return transformers.CONFIG_MAPPING[kind].from_dict(essentials(config))
+        if not _wraps_another(config):
+            settings = transformers.CONFIG_MAPPING[kind].from_dict(essentials(config))
+            if not _wraps_another(settings.to_dict()):  # a part may be timm's by default
+                return settings
+    raise ValueError(f"a '{kind}' model is built around another one, which may be named alone")
 
 
 def _wraps_another(config: Config) -> bool:
     """Such settings make transformers fetch a backbone, or hand arguments to timm unchecked."""
-    wraps = config.get("backbone") or "timm" in str(config.get("model_type"))
+    named = config.get("backbone") or config.get("backbone_kwargs")
+    wraps = named or "timm" in str(config.get("model_type"))
     return bool(wraps) or any(_wraps_another(v) for v in config.values() if isinstance(v, dict))
 
 
