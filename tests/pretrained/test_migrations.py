@@ -1,16 +1,22 @@
 """Release 0.3.0's stores beside their checkpoints. tests/released has their runs' probabilities."""
 
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
 
 from pipeline import FeatureStore
-from tests.released.test_pretrained import expected, unpacked  # noqa: F401
 from tests.support.checkpoints import make_siglip
 from tests.support.project import ok, refused
 
-pytestmark = pytest.mark.usefixtures("expected")
+ARCHIVE = Path(__file__).parents[1] / "released" / "format-3-pretrained.tar.xz"
+
+
+@pytest.fixture(autouse=True)
+def released(float32):
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(filter="data")
 
 
 def extract(name, *options):
