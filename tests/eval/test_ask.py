@@ -62,5 +62,5 @@ def test_choices_may_be_repeated_and_are_two_at_least(small):
     several = ok(*ASK, "--choices", "green", "--choices", "red,blue")
     assert several == ok(*ASK, "--choices", "green,red,blue")
     assert len(several["answers"]) == 3
-    assert "only choice" in refused(*ASK, "--choices", "red; green")
+    assert "only choice" in refused(*ASK, "--choices", "red or green")
     assert "not UTF-8" in refused(*ASK, "--choices", "red,gr\udcfcn")

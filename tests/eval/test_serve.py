@@ -70,7 +70,7 @@ def test_bad_requests_are_told_why(port, monkeypatch):
         ({"top": "many"}, "`top`"),
         ({"min_confidence": "nan"}, "`min_confidence`"),
         ({"choices": '["red", "\\ud83d"]'}, "half a character"),
-        ({"choices": "red; green"}, "only choice"),
+        ({"choices": "red or green"}, "only choice"),
         ({"question": [COLOR, "Is it red?"]}, "sent 2 times"),
         ({"choices": ",".join(map(str, range(300)))}, "at most"),
     ):

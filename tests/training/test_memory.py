@@ -1,21 +1,17 @@
 import gc
 
 import pytest
-import torch
 
+from pipeline import Model
 from pipeline.training.loop import Trainer
 from tests.support.kinds import train_kind
 from tests.support.project import write_project
 
 
 @pytest.mark.parametrize("kind", ["relation", "attention-gamma", "fit-best"])
-def test_trainers_and_networks_are_freed_without_the_collector(tmp_path, tiny, kind):
+def test_trainers_and_their_models_are_freed_without_the_collector(tmp_path, tiny, kind):
     def alive():
-        return {
-            id(one): one
-            for one in gc.get_objects()
-            if issubclass(type(one), Trainer | torch.nn.Module)
-        }
+        return {id(one): one for one in gc.get_objects() if issubclass(type(one), Trainer | Model)}
 
     write_project(tmp_path, 12)
     before = alive()
@@ -25,4 +21,4 @@ def test_trainers_and_networks_are_freed_without_the_collector(tmp_path, tiny, k
         left = {type(one) for key, one in alive().items() if key not in before}
     finally:
         gc.enable()
-    assert not {kind for kind in left if kind.__module__.startswith("pipeline.")}
+    assert not left
