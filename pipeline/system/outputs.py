@@ -48,22 +48,14 @@ def check_output(path: Path, subject: str | None, option: str = "--output") -> N
     )
 
 
-def record_output(path: Path, subject: str, coming: Path | None = None) -> None:
+def _record(path: Path, subject: str, coming: Path) -> None:
     """`coming` is a file that is about to take the place of `path`."""
-    before = [file_hash(path)] if coming and path.is_file() else []
-    entry = {ascii(path.name): [file_hash(coming or path), ascii(subject), *before]}
+    before = [file_hash(path)] if path.is_file() else []
+    entry = {ascii(path.name): [file_hash(coming), ascii(subject), *before]}
     with FileLock(path.parent / f"{LIST}.lock"):
         write_json(path.parent / LIST, _listed(path.parent) | entry)
     with suppress(OSError):
         (path.parent / f"{LIST}.lock").unlink()
-
-
-@contextmanager
-def own_output(path: Path, subject: str, option: str = "--output") -> Iterator[None]:
-    """Around the work that writes `path`. `subject` reads like "a report on runs/default"."""
-    check_output(path, subject, option)
-    yield
-    record_output(path, subject)
 
 
 @contextmanager
@@ -80,7 +72,7 @@ def writing(path: Path, subject: str) -> Iterator[Path]:
                 abandoned.unlink()
         with replacing(path) as partial:
             yield partial
-            record_output(path, subject, partial)
+            _record(path, subject, partial)
 
 
 @contextmanager
