@@ -35,13 +35,14 @@ def peak_bytes(usage: Any) -> int:
 def python(*arguments: object, until: str | None = None, checkout: Path | None = None) -> Timed:
     """With `until`, stop the process at its first message that starts so.
 
-    It runs in the `checkout`, whose modules then come first.
+    The modules of the `checkout` come first.
     """
     began, messages = time.perf_counter(), []
     with tempfile.TemporaryFile("w+") as output:
         command = [sys.executable, *map(str, arguments)]
+        env = os.environ | ({"PYTHONPATH": str(checkout)} if checkout else {})
         process = subprocess.Popen(
-            command, stdout=output, stderr=subprocess.PIPE, text=True, cwd=checkout
+            command, stdout=output, stderr=subprocess.PIPE, text=True, cwd=checkout, env=env
         )
         assert process.stderr is not None
         stopped = None
