@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from extract.feature_file import FeatureFile, Item, TruncatedRow
 from pipeline.errors import PipelineError
+from pipeline.system.console import counted
 from pipeline.system.hashes import content_key
 
 # Both layouts start with the id, and end with num_boxes, boxes and features.
@@ -58,8 +59,9 @@ def _row(
     if len(cells) not in COLUMN_COUNTS:
         return TruncatedRow(
             name,
-            f"{where}: found {len(cells)} tab-separated columns. Bottom-up TSV has 6, or 10 in "
-            "LXMERT's layout, ending with num_boxes, boxes and features. Is the file cut short?",
+            f"{where}: found {counted(len(cells), 'tab-separated column')}. Bottom-up TSV has 6, "
+            "or 10 in LXMERT's layout, ending with num_boxes, boxes and features. Is the file cut "
+            "short?",
         )
     if not cells[-3].isdigit() or len(cells[-3]) > 9:
         return TruncatedRow(name, f"{where}: num_boxes must be a whole number.")
@@ -72,7 +74,7 @@ def _row(
     # Python 3's csv module writes bytes as b'...'.
     text = cells[-1][2:].removesuffix(b"'") if cells[-1].startswith(b"b'") else cells[-1]
     problem = (
-        f"{where}: the features are not base64 float32 values for {boxes} boxes"
+        f"{where}: the features are not base64 float32 values for {counted(boxes, 'box', 'boxes')}"
         f"{f' of {channels} channels' if channels else ''}. Is the file cut short?"
     )
     if len(text) < 4 * -(-4 * boxes * (channels or 1) // 3):

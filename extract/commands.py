@@ -8,6 +8,8 @@ import click
 
 from pipeline.cli import encoder_options, options
 from pipeline.cli.options import PATH, show
+from pipeline.system.console import counted, say
+from pipeline.system.shell import quoted
 
 
 @click.command()
@@ -32,10 +34,11 @@ def verify(features: str, drop_damaged: bool, as_json: bool) -> None:
 
     store = open_folder(features)
     result = verify_store(store, drop_damaged)
-    lines = [f"{features}: {result['images']:,} images in {result['shards']:,} sound shards."]
+    images, shards = counted(result["images"], "image"), counted(result["shards"], "sound shard")
+    lines = [f"{features}: {images} in {shards}."]
     lines += [f"Damaged: {problem}" for problem in result["damaged"]]
     if result["unfinished"]:
-        lines.append(f"{result['unfinished']:,} images have no features.")
+        lines.append(f"{counted(result['unfinished'], 'image has', 'images have')} no features.")
     if not result["ok"]:
         hidden = any(re.match("shard .* checksum", problem) for problem in result["damaged"])
         result["mend"] = checksum_advice(store) if hidden and not drop_damaged else MEND
@@ -75,13 +78,12 @@ def import_(
     """
     from extract.importing import import_files
     from pipeline.store.folder import open_folder
-    from pipeline.system.console import say
 
     store, other = open_folder(features), open_folder(like) if like else None
     imported, skipped = import_files(files, store, storage, max_boxes, other)
     result = {"imported": imported, "skipped": skipped, "features": features}
-    text = f"Imported {imported:,} images into {features}; {skipped:,} were already there."
-    show(result, as_json, text)
+    text = f"Imported {counted(imported, 'image')} into {features}"
+    show(result, as_json, f"{text}; {counted(skipped, 'was', 'were')} already there.")
     say(f"Next: pipeline train{options.unless_default('--features', features)}")
 
 
@@ -100,7 +102,8 @@ def export(file: Path, features: str, as_json: bool) -> None:
     from pipeline.store.reader import FeatureStore
 
     count = export_hdf5(FeatureStore.open(features), file)
-    show({"exported": count, "file": str(file)}, as_json, f"Exported {count:,} images to {file}.")
+    text = f"Exported {counted(count, 'image')} to {file}."
+    show({"exported": count, "file": str(file)}, as_json, text)
 
 
 @click.command()
@@ -134,15 +137,15 @@ def download(
       pipeline download vqa2 --split train --split val
     """
     from extract.downloads import archives, download_all, questions_folder
-    from pipeline.system.console import say
 
     into = questions_folder(dataset, folder)
     wanted = archives(dataset, into, splits, not no_images, mirror)
     fetched = download_all(wanted, folder)
     skipped = len(wanted) - len(fetched)
-    text = f"Unpacked {len(fetched)} archives into {folder}; {skipped} were already there."
+    text = f"Unpacked {counted(len(fetched), 'archive')} into {folder}; "
+    text += f"{counted(skipped, 'was', 'were')} already there."
     result = {"downloaded": fetched, "skipped": skipped, "folder": str(folder)}
     show(result | {"data": str(folder / into)}, as_json, text)
     if into != "vqa":
-        say(f"vqa/ holds the other version. Train on this one with --data {folder / into}.")
+        say(f"vqa/ holds the other version. Train on this one with --data {quoted(folder / into)}.")
     say(f"Next: pipeline extract{options.unless_default('--images', folder / 'coco')}")

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from pipeline.errors import PipelineError
-from pipeline.system.console import Progress, human_bytes, say
+from pipeline.system.console import Progress, counted, human_bytes, say
 from pipeline.system.files import file_hash, locked
 
 VQA = "https://s3.amazonaws.com/cvmlp/vqa/mscoco/vqa"
@@ -93,8 +93,8 @@ def download_all(wanted: Sequence[Archive], folder: Path) -> list[str]:
             held = sum(f.stat().st_size for a in sizes if (f := work / a.name).exists())
             need = total + max(sizes.values()) - held
             say(
-                f"Downloading {human_bytes(total)} in {len(sizes)} archives. That takes about "
-                f"{human_bytes(need)} of disk; {human_bytes(free)} is free."
+                f"Downloading {human_bytes(total)} in {counted(len(sizes), 'archive')}. That takes "
+                f"about {human_bytes(need)} of disk; {human_bytes(free)} is free."
             )
             if free < total - held:
                 raise PipelineError(f"{folder} has too little space. Choose another --folder.")

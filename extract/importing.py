@@ -21,7 +21,7 @@ from pipeline.store.coding import encode
 from pipeline.store.folder import Folder
 from pipeline.store.layout import Layout, holds_features, read_layout
 from pipeline.store.writer import StoreWriter, writing
-from pipeline.system.console import Progress, say
+from pipeline.system.console import Progress, counted, say
 from pipeline.system.files import printable
 from pipeline.system.shell import quoted
 from pipeline.system.sketches import sketch, unlike
@@ -98,8 +98,8 @@ def _check_truncated(cut: Sequence[TruncatedRow], whole: set[str]) -> None:
         if row.name not in whole:
             raise PipelineError(row.problem)
     if cut:
-        names = [row.name for row in cut]
-        say(f"Passed over {len(cut)} cut rows of images that also come whole: {examples(names)}.")
+        names, count = examples([row.name for row in cut]), counted(len(cut), "cut row")
+        say(f"Passed over {count} of images that also come whole: {names}.")
 
 
 def _stream(

@@ -7,6 +7,7 @@ import click
 
 from pipeline.cli import encoder_options, options
 from pipeline.cli.options import PATH, show
+from pipeline.system.console import counted, say
 from pipeline.system.shell import quoted
 
 
@@ -30,7 +31,6 @@ def extract(as_json: bool, **given: Any) -> dict[str, Any]:
       pipeline extract --images coco/ --backbone siglip
     """
     from pipeline.extraction import api
-    from pipeline.system.console import say
     from pipeline.system.devices import claim_device
 
     if given["workers"] and given["scheduler"]:
@@ -38,8 +38,9 @@ def extract(as_json: bool, **given: Any) -> dict[str, Any]:
     claim_device("cpu" if given["scheduler"] else given["device"])
     result = api.extract(**given)
     text = (
-        f"Extracted {result['extracted']:,} images into {result['features']}; "
-        f"{result['skipped']:,} were already there, {len(result['failed']):,} failed."
+        f"Extracted {counted(result['extracted'], 'image')} into {result['features']}; "
+        f"{counted(result['skipped'], 'was', 'were')} already there, "
+        f"{len(result['failed']):,} failed."
     )
     show(result, as_json, text)
     if result["failed"]:

@@ -24,7 +24,7 @@ from pipeline.store.layout import WEIGHTS, Layout, row_bytes
 from pipeline.store.reader import damaged_weights
 from pipeline.store.scan import Scanned, identify
 from pipeline.store.writer import StoreWriter, writing
-from pipeline.system.console import Progress, human_bytes, say
+from pipeline.system.console import Progress, counted, human_bytes, say
 from pipeline.system.files import printable
 from pipeline.system.tensors import Tensors, save_tensors, serialize
 
@@ -117,9 +117,11 @@ def _name(
         say(f"To tell them from another folder's, these images are named {examples(added, 2)}.")
     edited = [name for name, new in entries.items() if index.get(name, new).key != new.key]
     if edited:
-        say(f"{len(edited):,} images have changed since the last run: {examples(edited)}.")
+        count = counted(len(edited), "image has", "images have")
+        say(f"{count} changed since the last run: {examples(edited)}.")
     if moved := naming.vanished(entries, index):
-        say(f"{len(moved):,} images have moved, and lose their old names: {examples(moved)}.")
+        count = counted(len(moved), "image has", "images have")
+        say(f"{count} moved, and lost the old name: {examples(moved)}.")
     writer.forget(moved)  # first, since only a name that is new shows a move
     writer.name(entries)
     return names
@@ -135,10 +137,11 @@ def _announce(
     need += "" if free is None else f", and {human_bytes(free)} is free"
     if free is not None and free < typical * (0.5 if sparse else 0.8):
         raise PipelineError(
-            f"{count:,} images need {need} at {store}. Free some space, and repeat the command."
+            f"The new features need {need} at {store}. Free some space, and repeat the command."
         )
     precision = native_precision(spec.precision, device) if device else spec.precision
     say(
-        f"Extracting {count:,} images ({done:,} already done): {spec.title} at {spec.size} px, "
-        f"{spec.grid[0]}×{spec.grid[1]}×{spec.channels}, {precision}.\nThey need {need}."
+        f"Extracting {counted(count, 'image')} ({done:,} already done): {spec.title} at "
+        f"{spec.size} px, {spec.grid[0]}×{spec.grid[1]}×{spec.channels}, {precision}.\n"
+        f"{'It needs' if count == 1 else 'They need'} {need}."
     )

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from pipeline.pictures.formats import looks_like_picture
 from pipeline.questions.formats.parquet import PICTURES_AT_ONCE, holds_bytes, open_parquet
+from pipeline.system.console import counted
 
 UNREADABLE = (OSError, ValueError, IndexError, pa.ArrowException)
 SNIFFED = 16
@@ -37,7 +38,7 @@ def row_group(path: str, column: int, row: int) -> tuple[range, Iterator[list[by
         rows = range(rows.stop, rows.stop + metadata.row_group(group).num_rows)
         if row in rows:
             return rows, cells(group)
-    raise IndexError(f"it has only {rows.stop:,} rows")
+    raise IndexError(f"it has only {counted(rows.stop, 'row')}")
 
 
 def _picture_columns(table: pq.ParquetFile) -> list[str]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pipeline.errors import PipelineError, examples
 from pipeline.pictures import formats
 from pipeline.pictures.sources import Source
+from pipeline.system.console import counted
 from pipeline.system.files import printable
 
 TABLES = (".parquet", ".pq")
@@ -27,8 +28,7 @@ class Listing(NamedTuple):
 
     def note(self) -> str:
         """A sentence on the files that were passed over; empty if there are none."""
-        names = self.passed_over
-        count = f"{len(names):,} file{'s' * (len(names) != 1)}"
+        names, count = self.passed_over, counted(len(self.passed_over), "file")
         return f"Passed over {count} with no picture: {examples(names, 3)}." if names else ""
 
 

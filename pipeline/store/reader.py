@@ -21,6 +21,7 @@ from pipeline.store.coding import Coded
 from pipeline.store.folder import Folder, open_folder
 from pipeline.store.layout import GROUP, INDEX, MEND, TEXT, WEIGHTS, examine_layout
 from pipeline.store.shards import ShardReader
+from pipeline.system.console import counted
 from pipeline.system.files import from_printable
 from pipeline.system.shell import quoted
 from pipeline.system.tensors import DamagedFileError, Tensors, checked_tensors
@@ -117,7 +118,7 @@ class FeatureStore:
         """Refuse those of the store's names whose files are at hand, and have been changed."""
         if stale := origins.changed(self.folder, self.index, set(names)):
             raise PipelineError(
-                f"{len(stale):,} images have changed since their features were extracted: "
+                f"{counted(len(stale), 'image has', 'images have')} changed since the extraction: "
                 f"{examples(stale)}. To bring the store up to date, run {self._refresh(stale)}."
             )
 

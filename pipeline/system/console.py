@@ -47,6 +47,11 @@ def silenced(silent: bool = True, keep_progress: bool = False) -> Iterator[None]
         _silent.reset(messages)
 
 
+def counted(count: int, one: str, many: str = "") -> str:
+    """As in "1 image" and "2,000 images". `many` is for words that take more than an s."""
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
 def human_bytes(count: float) -> str:
     return str(tqdm.format_sizeof(count, "B"))
 

@@ -96,7 +96,7 @@ def test_an_edit_that_keeps_a_tables_size_is_noticed_in_its_rows():
     ok(*EXTRACT, "t.parquet")
     store = FeatureStore("features.zarr")
     assert write(0, 5, 2) == size
-    with pytest.raises(PipelineError, match=r"1 images .*: t.parquet#1\.") as refusal:
+    with pytest.raises(PipelineError, match=r"1 image has .*: t.parquet#1\.") as refusal:
         store.check_current(store.images)
     assert ok(*shlex.split(str(refusal.value).split("`")[1])[1:])["extracted"] == 1
     FeatureStore("features.zarr").check_current(store.images)

@@ -178,7 +178,7 @@ def test_a_copy_looks_at_its_own_pictures_and_hashes_them_once(monkeypatch):
     hashed = []
     monkeypatch.setattr(origins, "content_key", lambda c: hashed.append(c) or content_key(c))
     Path("copy/images/5.png").write_text("5.PNG")
-    with pytest.raises(PipelineError, match=r"1 images .* 5\.png\..*copy/images"):
+    with pytest.raises(PipelineError, match=r"1 image has .* 5\.png\..*copy/images"):
         FeatureStore("copy/store").check_current(NAMES)
     assert hashed == [b"5.PNG"]
 

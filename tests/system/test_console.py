@@ -5,7 +5,12 @@ import pytest
 from tqdm.utils import disp_len
 
 from pipeline.system import console
-from pipeline.system.console import Progress, say, silenced
+from pipeline.system.console import Progress, counted, say, silenced
+
+
+def test_only_one_of_a_thing_is_singular():
+    assert [counted(n, "image") for n in (0, 1, 2000)] == ["0 images", "1 image", "2,000 images"]
+    assert [counted(n, "box is", "boxes are") for n in (1, 2)] == ["1 box is", "2 boxes are"]
 
 
 class Terminal(io.StringIO):

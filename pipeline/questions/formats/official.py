@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from pipeline.errors import PipelineError, examples
 from pipeline.questions.formats.files import decode_json, read_bytes, read_json
 from pipeline.questions.table import make_table
+from pipeline.system.console import counted
 
 # Typed decoding skips the keys that we do not use, and gc=False spares millions of small objects
 # from the collector. Together they make this several times faster than `json.load`.
@@ -86,7 +87,8 @@ def read_vqa(questions_file: Path, annotations_file: Path | None) -> pa.Table:
         if odd := sorted(asked ^ annotated):
             raise PipelineError(
                 f"{questions_file} and {annotations_file} do not belong together: "
-                f"{len(odd):,} question ids are in only one of them ({examples(odd)})."
+                f"{counted(len(odd), 'question id is', 'question ids are')} in only one of them "
+                f"({examples(odd)})."
             )
         # The official scorer sums in the annotations' order.
         table = table.take(pc.index_in(notes["id"], table["id"]))
