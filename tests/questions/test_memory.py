@@ -61,6 +61,11 @@ def test_every_kind_of_table_reads_as_a_file(kind):
     assert pipeline.score({1: "yes", 2: "3"}, TABLES[kind]())["overall"] == 50
 
 
+def test_two_tables_of_one_split_are_both_read():
+    data = {"dev": [A], "validation": [B]}
+    assert said(table(data)) == [tuple(A.values()), tuple(B.values())]
+
+
 def test_paths_pass_through_in_every_form():
     pd.DataFrame([A, B]).to_csv("x.csv")
     for data in (["x.csv"], [("val", "x.csv")], {"val": ["x.csv"]}, Path().glob("*.csv")):

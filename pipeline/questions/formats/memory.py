@@ -142,7 +142,8 @@ def _save(
             if _is_path(table) or (isinstance(table, list | tuple) and table and _is_paths(table)):
                 continue
             word = "".join(c if c.isalnum() else "-" for c in split_name(str(split)))
-            names[split] = f"{word or 'rows'}.jsonl"
+            name = f"{word or 'rows'}.jsonl"  # `dev` and `validation` would both be val.jsonl
+            names[split] = f"{len(names)}-{name}" if name in names.values() else name
             digest.update(names[split].encode())
             with (partial / names[split]).open("wb") as file:
                 for line in writer.lines(table):
