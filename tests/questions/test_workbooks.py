@@ -11,6 +11,7 @@ from pipeline.errors import PipelineError
 from pipeline.questions.choices import EARLIER
 from pipeline.questions.discovery import find_data
 from pipeline.questions.formats.number_formats import shown_as
+from pipeline.questions.rows import Rows
 from tests.questions.test_layouts import said
 from tests.questions.test_tables import HEADER
 
@@ -107,6 +108,14 @@ def test_a_workbook_is_read_as_it_is_shown_and_for_an_earlier_run_as_stored(writ
     assert said(find_data().choose().table) == [("a", "q", text) for text in texts]
     stored = said(find_data(remembered=EARLIER).choose().table)
     assert [answer for *_, answer in stored[:3]] == ["0.45", "7", "2021-03-04"]
+
+
+def test_every_row_of_a_long_sheet_is_counted_for_predict():
+    for write in (xlsx, xls):
+        write(f"new.{write.__name__}", [(1, "0")] * 300)
+    ods("new.ods", [row(cell("a"), cell("q"))] * 300)
+    for name in ("new.xlsx", "new.xls", "new.ods"):
+        assert len(rows := Rows(Path(name))) == len(list(rows)) == 300
 
 
 def test_a_format_that_is_not_known_is_refused_by_its_cell():

@@ -24,10 +24,11 @@ class Reading:
     """What is asked of a file."""
 
     columns: Columns
-    # A peek at the first records; the fields that we use; or every field, as it is.
+    # The fields' names, without reading pictures; the fields that we use; or every field, as it is.
     extent: Literal["peek", "used", "all"] = "used"
     roles: tuple[str, ...] = ("image", "question")  # the last marks the records among other things
     earlier: bool = False  # whether cells mean what they did to a run of formats 1 to 3
+    sheet_rows: int | None = None  # where only a workbook's first rows are wanted, how many
     _found: dict[tuple[str, ...], Fields] = field(default_factory=dict)
 
     @property

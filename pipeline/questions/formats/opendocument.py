@@ -5,7 +5,7 @@ The libraries that read it lay out every repeated cell, and a tiny file may repe
 
 import datetime
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count, islice
 from typing import Any
@@ -21,9 +21,7 @@ MAX_COLUMNS, MAX_SPACES = 1 << 14, 1 << 10  # no program has more columns
 Runs = list[tuple[int, Any]]  # how often each thing is repeated, and the thing
 
 
-def open_sheets(
-    archive: zipfile.ZipFile, most_rows: int | None
-) -> dict[str, Callable[[], Iterable[Numbered]]]:
+def open_sheets(archive: zipfile.ZipFile, most_rows: int | None) -> dict[str, Iterator[Numbered]]:
     """With `most_rows`, only so many of each sheet are kept."""
     sheets: dict[str, Runs] = {}
     rows: Runs = []
@@ -35,7 +33,7 @@ def open_sheets(
                 if most_rows is None or len(rows) < most_rows:
                     rows.append((_count(element, "rows-repeated"), _cells(element)))
                 element.clear()
-    return {name: lambda rows=rows: _laid_out(rows) for name, rows in sheets.items()}  # type: ignore[misc]
+    return {name: _laid_out(rows) for name, rows in sheets.items()}
 
 
 def _count(element: Element, what: str) -> int:

@@ -5,8 +5,7 @@ import io
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
@@ -22,12 +21,11 @@ from pipeline.questions.splits import split_in
 
 MAX_CELLS = 50_000_000
 MAX_ROWS = 1 << 24  # of any spreadsheet program
-PEEKED_ROWS = 256
 MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3}[0-9]{1,8}:[A-Z]{1,3}[0-9]{1,8})"')
 # Excel shows these two in the order of its user's country, which the file does not record.
 SHORT_DATES = {"mm-dd-yy": "m/d/yyyy", "m/d/yy h:mm": "m/d/yyyy h:mm"}
 
-Sheets = dict[str, Callable[[], Iterable[Numbered]]]  # by name, what reads its rows
+Sheets = dict[str, Iterator[Numbered]]  # by name
 Merged = Iterable[tuple[int, int, int]]  # a merged cell's column from 0, and its first and last row
 
 
@@ -35,7 +33,7 @@ def workbook(path: Path, reading: Reading) -> Iterator[Batch]:
     """The sheet that has questions; or several, if each is named like a split."""
     with opened(path) as file:
         try:
-            yield from _batches(path, _sheets(path, file, reading.extent == "peek"), reading)
+            yield from _batches(path, _sheets(path, file, reading.sheet_rows), reading)
         except (PipelineError, MemoryError):
             raise
         except Exception as error:  # on a damaged file, the libraries raise all kinds
@@ -55,8 +53,8 @@ def unpacked_size(path: Path) -> int:
 def _batches(path: Path, sheets: Sheets, reading: Reading) -> Iterator[Batch]:
     filled: dict[str, Iterable[Numbered]] = {}
     fitting = []
-    for name, read in sheets.items():
-        rows = _limited(path, read(), reading.earlier)
+    for name, sheet in sheets.items():
+        rows = _limited(path, sheet, reading.earlier)
         if head := list(islice(rows, MAX_TITLE_ROWS + 1)):
             filled[name] = chain(head, rows)
             fitting += [name] * (header_row((cells for _, cells in head), reading) is not None)
@@ -86,7 +84,7 @@ def _limited(path: Path, rows: Iterable[Numbered], stored: bool) -> Iterator[Num
             yield number, [getattr(cell, "value", cell) for cell in cells] if stored else cells
 
 
-def _sheets(path: Path, file: IO[bytes], peek: bool) -> Sheets:
+def _sheets(path: Path, file: IO[bytes], most_rows: int | None) -> Sheets:
     """By the file's content: programs save one kind under another's extension."""
     check_unpacked(path, unpacked_size(path))
     is_zip = zipfile.is_zipfile(file)
@@ -97,15 +95,15 @@ def _sheets(path: Path, file: IO[bytes], peek: bool) -> Sheets:
         return _old_excel(file)
     archive = zipfile.ZipFile(file)
     if "content.xml" in archive.namelist():
-        return open_sheets(archive, PEEKED_ROWS if peek else None)
+        return open_sheets(archive, most_rows)
     import openpyxl
 
     with warnings.catch_warnings(action="ignore"):  # of features that it would not write back
         book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-    return {sheet.title: partial(_excel_rows, sheet, peek) for sheet in book.worksheets}
+    return {sheet.title: _excel_rows(sheet, most_rows) for sheet in book.worksheets}
 
 
-def _excel_rows(sheet: Any, peek: bool) -> Iterator[Numbered]:
+def _excel_rows(sheet: Any, most_rows: int | None) -> Iterator[Numbered]:
     def value(cell: Any) -> Any:
         if cell.value is None or cell.data_type == "e":
             return ""
@@ -115,7 +113,7 @@ def _excel_rows(sheet: Any, peek: bool) -> Iterator[Numbered]:
 
     def rows() -> Iterator[Numbered]:
         found = iter(sheet.rows)
-        for first in range(1, PEEKED_ROWS if peek else MAX_ROWS + 2, 64):
+        for first in range(1, most_rows or MAX_ROWS + 2, 64):
             with warnings.catch_warnings(action="ignore"):
                 some = list(islice(found, 64))
             for number, row in enumerate(some, first):
@@ -126,7 +124,7 @@ def _excel_rows(sheet: Any, peek: bool) -> Iterator[Numbered]:
     from openpyxl.utils.escape import unescape
 
     sheet.reset_dimensions()  # what a file states is often wrong, and would pad every row
-    return _unmerged(rows(), () if peek else _excel_merged(sheet))
+    yield from _unmerged(rows(), () if most_rows else _excel_merged(sheet))
 
 
 def _excel_merged(sheet: Any) -> Merged:
@@ -163,9 +161,9 @@ def _old_excel(file: IO[bytes]) -> Sheets:
     def rows(name: str) -> Iterator[Numbered]:
         sheet = book.sheet_by_name(name)
         merged = [(left, top + 1, bottom) for top, bottom, left, _ in sheet.merged_cells]
-        return _unmerged(enumerate((list(map(value, r)) for r in sheet.get_rows()), 1), merged)
+        yield from _unmerged(enumerate((list(map(value, r)) for r in sheet.get_rows()), 1), merged)
 
-    return {name: partial(rows, name) for name in book.sheet_names()}
+    return {name: rows(name) for name in book.sheet_names()}
 
 
 def _unmerged(rows: Iterable[Numbered], merged: Merged) -> Iterator[Numbered]:
