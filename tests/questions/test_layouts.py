@@ -234,6 +234,13 @@ def test_half_an_emoji_is_one_rows_fault(name):
         find_data(name).choose()
 
 
+@pytest.mark.parametrize("name", ["new.json", "new.jsonl"])
+def test_a_whole_emoji_beside_a_nan_changes_no_other_cell(name):
+    record = A | {"note": "😀", "weight": 2.5, "age": float("nan")}
+    Path(name).write_text(json.dumps([record] if name == "new.json" else record))
+    assert [row.cells for row in Rows(Path(name))] == [record | {"age": None}]
+
+
 @pytest.mark.parametrize(
     ("order", "positions"),
     [

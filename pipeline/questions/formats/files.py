@@ -99,12 +99,13 @@ def decode_json(content: Any, shape: Any = Any, spelt: bool = True) -> Any:
         try:
             return _decoder(shape, spelt).decode(content)
         except msgspec.DecodeError:
+            if re.search(b"NaN|Infinity", content):
+                nulled = NOT_A_NUMBER.sub(lambda match: match[1] or b"null", content)
+                if nulled != bytes(content):
+                    return decode_json(nulled, shape, spelt)
             if shape in (Any, CONTAINER) and re.search(rb"\\u[dD][89a-fA-F]", content):
                 return _with_half_characters(bytes(content), shape, spelt)
-            if not re.search(b"NaN|Infinity", content):
-                raise
-            nulled = NOT_A_NUMBER.sub(lambda match: match[1] or b"null", content)
-            return _decoder(shape, spelt).decode(nulled)
+            raise
     except RecursionError:
         raise ValueError("its lists or objects are nested too deeply") from None
     except UnicodeDecodeError:
