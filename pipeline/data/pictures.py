@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from pipeline.errors import PipelineError, examples
 from pipeline.pictures.listing import Failure, Listing, find_images
@@ -60,6 +60,7 @@ class Folders:
         self.images: list[str] = []
         self.damaged: dict[int, str] = {}
         self._reasons: dict[str, str] = {}
+        self._scanned: dict[Any, Any] = {}
 
     def folders(self) -> list[Path]:
         return [listing.folder.resolve() for listing in self._listings]
@@ -76,7 +77,7 @@ class Folders:
             for f in one.failed
         ]
         passed_over = [name for one in self._listings for name in one.passed_over]
-        return Listing(self._root, self.files, failed, passed_over)
+        return Listing(self._root, self.files, failed, passed_over, self._scanned)
 
     def keep_asked(self, data: DataSet, splits: Iterable[str]) -> None:
         """Forget the pictures that no question asks about, if they are the majority."""
@@ -100,7 +101,7 @@ class Folders:
         known = {
             name: by_path[path] for name in self.files if (path := _path(name, origin)) in by_path
         }
-        seen, failed = identify(self.files, known, rules)
+        seen, failed = identify(self.files, known, rules, self._scanned)
         failed += self.listing().failed
         self.index = {name: Entry(one.key, origin, one.stamp) for name, one in seen.items()}
         self.index |= {name: Entry(name, origin, "") for name, _ in failed}

@@ -70,7 +70,7 @@ def extract_folder(
         folder = PurePath(printable(found.folder.resolve()))
         named = naming.names_in(folder, writer.index)
         known = {path: writer.index[name] for path, name in named.items()}
-        seen, unread = identify(found.files, known, spec.pixel_rules)
+        seen, unread = identify(found.files, known, spec.pixel_rules, found.scanned)
         new = {path: one.key for path, one in seen.items() if one.key not in writer.keys}
         one_path = {key: path for path, key in reversed(new.items())}  # copies share a row
         jobs = [Job(p, found.files[p], key) for p, key in new.items() if one_path[key] == p]

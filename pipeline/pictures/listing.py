@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pipeline.errors import PipelineError, examples
 from pipeline.pictures import formats
@@ -25,6 +25,7 @@ class Listing(NamedTuple):
     files: dict[str, Source]  # by name, the path from the folder; a table's rows are in order
     failed: list[Failure]
     passed_over: Sequence[str] = ()  # the files that are no pictures
+    scanned: dict[Any, Any] | None = None  # what `identify` has read of them already
 
     def note(self) -> str:
         """A sentence on the files that were passed over; empty if there are none."""

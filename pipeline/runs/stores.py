@@ -1,12 +1,11 @@
 """Opening a run's store. A run of `fit` has its own list of pictures, which a store only serves."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError, StoreNeededError, examples
 from pipeline.runs.folder import CANDIDATES, REFIT, Run
-from pipeline.store import origins
 from pipeline.store.catalogue import read_index, write_index
 from pipeline.store.folder import open_folder
 from pipeline.store.layout import INDEX, is_store
@@ -18,13 +17,11 @@ from pipeline.system.shell import quoted
 class FittedStore(FeatureStore):
     """A store under the names of the pictures that `fit` was given, and no others."""
 
-    def check_current(self, names: Iterable[str]) -> None:
-        if stale := origins.changed(self.folder, self.index, set(names)):
-            raise StoreNeededError(
-                f"{len(stale):,} images have changed since the run was fitted: {examples(stale)}. "
-                "If it was trained or validated on them, fit another --run; else repeat its "
-                "`pipeline fit` command."
-            )
+    def changed_error(self, problem: str, stale: Sequence[str]) -> PipelineError:
+        return StoreNeededError(
+            f"{problem} since the run was fitted: {examples(stale)}. If it was trained or "
+            "validated on them, fit another --run; else repeat its `pipeline fit` command."
+        )
 
     def why_lacking(self) -> str:
         return (

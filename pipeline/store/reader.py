@@ -117,19 +117,21 @@ class FeatureStore:
     def check_current(self, names: Iterable[str]) -> None:
         """Refuse those of the store's names whose files are at hand, and have been changed."""
         if stale := origins.changed(self.folder, self.index, set(names)):
-            raise PipelineError(
-                f"{counted(len(stale), 'image has', 'images have')} changed since the extraction: "
-                f"{examples(stale)}. To bring the store up to date, run {self._refresh(stale)}."
-            )
+            count = counted(len(stale), "image has", "images have")
+            raise self.changed_error(f"{count} changed", stale)
 
-    def _refresh(self, stale: Sequence[str]) -> str:
-        """The commands that extract these again."""
+    def changed_error(self, problem: str, stale: Sequence[str]) -> PipelineError:
+        """With the commands that extract these again."""
         by_origin = dict[str, list[str]]()
         for name in stale:
             by_origin.setdefault(self.index[name].origin, []).append(posixpath.dirname(name))
         folders = (Path(origin, posixpath.commonpath(dirs)) for origin, dirs in by_origin.items())
         commands = (quoted("--images", folder, "--features", self.path) for folder in folders)
-        return examples([f"`pipeline extract {command}`" for command in commands], 3)
+        refresh = examples([f"`pipeline extract {command}`" for command in commands], 3)
+        return PipelineError(
+            f"{problem} since the extraction: {examples(stale)}. To bring the store up to date, "
+            f"run {refresh}."
+        )
 
     def why_lacking(self) -> str:
         """Explain names in the index that have no features."""
