@@ -1,31 +1,25 @@
 """Checking every byte of a store."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 from pipeline.encoders.spec import Extraction
 from pipeline.store.catalogue import read_index, read_records, record_name
 from pipeline.store.folder import Folder
-from pipeline.store.layout import GROUP, INDEX, examine_layout, read_layout
+from pipeline.store.layout import GROUP, INDEX, examine_layout
 from pipeline.store.metadata import declared_rows
 from pipeline.store.reader import damaged_weights
 
 
 def verify_store(store: Folder, drop_damaged: bool = False) -> dict[str, Any]:
     """`drop_damaged` forgets the bad shards, so that the next writer computes them again."""
-    if not drop_damaged:
-        return _verify(store)[0]
-    read_layout(store)  # before the lock makes a folder
-    with store.locked():
-        result, bad_shards = _verify(store)
-        for shard in bad_shards:
+    layout, unsound = examine_layout(store)  # before the lock makes a folder
+    with store.locked() if drop_damaged else nullcontext():
+        index = read_index(store)
+        records, bad_shards = read_records(store, layout, math.inf)
+        for shard in bad_shards if drop_damaged else ():
             store.delete(record_name(shard))
-    return result | {"dropped": len(bad_shards)}
-
-
-def _verify(store: Folder) -> tuple[dict[str, Any], list[int]]:
-    (layout, unsound), index = examine_layout(store), read_index(store)
-    records, bad_shards = read_records(store, layout, math.inf)
     if rows := max((record.rows[-1] + 1 for record in records.values()), default=0):
         short = [array for array in layout.arrays if declared_rows(store, layout, array) < rows]
         unsound += [f"{array}/{GROUP}" for array in short]
@@ -45,4 +39,4 @@ def _verify(store: Folder) -> tuple[dict[str, Any], list[int]]:
         "damaged": damaged,
         "unfinished": unfinished,
     }
-    return result, list(bad_shards)
+    return result | ({"dropped": len(bad_shards)} if drop_damaged else {})

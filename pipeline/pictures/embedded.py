@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.pictures.formats import looks_like_picture
-from pipeline.questions.formats.parquet import PICTURES_AT_ONCE, holds_bytes, open_parquet
+from pipeline.questions.formats.parquet import holds_bytes, open_parquet, picture_cells
 from pipeline.system.console import counted
 
 UNREADABLE = (OSError, ValueError, IndexError, pa.ArrowException)
@@ -31,7 +31,7 @@ def row_group(path: str, column: int, row: int) -> tuple[range, Iterator[list[by
 
     def cells(group: int) -> Iterator[list[bytes]]:
         with Path(path).open("rb") as file:
-            yield from _cells(open_parquet(file, metadata), name, [group])
+            yield from map(_pictures, picture_cells(open_parquet(file, metadata), name, [group]))
 
     rows = range(0)
     for group in range(metadata.num_row_groups):
@@ -43,18 +43,12 @@ def row_group(path: str, column: int, row: int) -> tuple[range, Iterator[list[by
 
 def _picture_columns(table: pq.ParquetFile) -> list[str]:
     """Sound and video are kept as bytes too, so the first values decide."""
-    groups, names = range(table.metadata.num_row_groups), []
-    for field in table.schema_arrow:
-        if holds_bytes(field.type):
-            cells = chain.from_iterable(_cells(table, field.name, [group]) for group in groups)
-            if any(map(looks_like_picture, islice(chain.from_iterable(cells), SNIFFED))):
-                names.append(field.name)
+    names = []
+    for name in (field.name for field in table.schema_arrow if holds_bytes(field.type)):
+        contents = chain.from_iterable(map(_pictures, picture_cells(table, name)))
+        if any(map(looks_like_picture, islice(contents, SNIFFED))):
+            names.append(name)
     return names
-
-
-def _cells(table: pq.ParquetFile, name: str, groups: list[int]) -> Iterator[list[bytes]]:
-    for batch in table.iter_batches(PICTURES_AT_ONCE, groups, [name], use_threads=False):
-        yield from map(_pictures, batch.column(0).to_pylist())
 
 
 def _pictures(cell: Any) -> list[bytes]:

@@ -7,7 +7,6 @@ wait for, and 30 times as much to read a batch. It also reads a lost chunk as ze
 
 import hashlib
 import os
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -34,14 +33,6 @@ LONGEST_RUN = 16  # neighbouring rows fetched in one request
 KEPT_BYTES = 128 << 20  # of remote `ranges`: they are small, yet would be half of all requests
 ABSENT = 2**64 - 1
 DAMAGE = (FileNotFoundError, LookupError, ValueError, zstandard.ZstdError)
-
-
-class _Codec(threading.local):
-    def __init__(self) -> None:
-        self.decompressor = zstandard.ZstdDecompressor()
-
-
-_codec = _Codec()
 
 
 def _checksum(content: bytes) -> bytes:
@@ -148,17 +139,19 @@ class ShardReader:
         return self._folder.read_range(name, start, length)
 
     def _fill(self, tasks: Sequence[tuple[str, Wanted]]) -> list[str]:
-        damaged = []
+        damaged, decompressor = [], zstandard.ZstdDecompressor()  # threads cannot share one
         for name, wanted in tasks:
             if name not in self._spans:
                 self._prepare(name)
             try:
-                self._fill_run(name, wanted)
+                self._fill_run(name, wanted, decompressor)
             except DAMAGE:
                 damaged.append(name)
         return damaged
 
-    def _fill_run(self, name: str, wanted: Wanted) -> None:
+    def _fill_run(
+        self, name: str, wanted: Wanted, decompressor: zstandard.ZstdDecompressor
+    ) -> None:
         spans = [self._spans[name][position].tolist() for position, _ in wanted]
         first, end = min(spans)[0], sum(max(spans))
         if end > self._sizes[name]:
@@ -167,6 +160,6 @@ class ShardReader:
         for (start, length), (_, target) in zip(spans, wanted, strict=True):
             # Straight into the batch, without holding the interpreter's lock.
             chunk = _checked(content[start - first : start - first + length])
-            frame = _codec.decompressor.stream_reader(chunk)
+            frame = decompressor.stream_reader(chunk)
             if frame.readinto(target.data) != target.nbytes or frame.read(1):
                 raise ValueError("wrong length")

@@ -125,12 +125,9 @@ def locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def exclusive(file: Path, guarded: Path) -> Iterator[None]:
-    lock = FileLock(file, blocking=False)
     try:
-        lock.acquire()
+        held = FileLock(file, blocking=False).acquire()
     except Timeout:
         raise second_writer(guarded) from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()

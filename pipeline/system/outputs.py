@@ -66,21 +66,14 @@ def writing(path: Path, subject: str) -> Iterator[Path]:
     `subject` reads like "a report on runs/default".
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _only_writer(path):
-        for abandoned in path.parent.glob(f".{glob.escape(path.name)}.[0-9]*{PARTIAL}"):
-            if abandoned.stem.removeprefix(f".{path.name}.").isdecimal():
-                abandoned.unlink()
-        with replacing(path) as partial:
-            yield partial
-            _record(path, subject, partial)
-
-
-@contextmanager
-def _only_writer(path: Path) -> Iterator[None]:
-    lock = path.with_name(f".{path.name}{LOCK}")
-    with exclusive(lock, path):
+    with exclusive(lock := path.with_name(f".{path.name}{LOCK}"), path):
         try:
-            yield
+            for abandoned in path.parent.glob(f".{glob.escape(path.name)}.[0-9]*{PARTIAL}"):
+                if abandoned.stem.removeprefix(f".{path.name}.").isdecimal():
+                    abandoned.unlink()
+            with replacing(path) as partial:
+                yield partial
+                _record(path, subject, partial)
         finally:
             with suppress(OSError):  # on Windows, releasing the lock removes it
                 lock.unlink()

@@ -90,11 +90,6 @@ def _mapped(path: Path) -> tuple[Tensors, dict[str, str]]:
         return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
 
 
-def _loaded(content: bytes) -> Tensors:
-    with uninterrupted():
-        return load(content)
-
-
 def load_tensors(path: Path, mend: str, mapped: bool = False) -> tuple[Tensors, str]:
     """Return the tensors and the note saved with them. `mend` is advice for a bad file.
 
@@ -115,16 +110,17 @@ def checked_tensors(
 ) -> Tensors:
     """Frozen weights, against either kind of hash. A path is mapped, and so never copied."""
     try:
-        tensors = _mapped(source)[0] if isinstance(source, Path) else _loaded(source())
+        if isinstance(source, Path):
+            tensors = _mapped(source)[0]
+        else:
+            content = source()
+            with uninterrupted():
+                tensors = load(content)
     except (SafetensorError, FileNotFoundError) as error:
         raise DamagedFileError(f"{name} is missing or damaged. {mend}") from error
-    if not has_hash(tensors, expected_hash):
+    if (quick_hash if expected_hash.startswith(QUICK) else tensors_hash)(tensors) != expected_hash:
         raise DamagedFileError(f"{name} fails its checksum. {mend}")
     return tensors
-
-
-def has_hash(tensors: Mapping[str, Tensor], expected: str) -> bool:
-    return (quick_hash if expected.startswith(QUICK) else tensors_hash)(tensors) == expected
 
 
 def quick_hash(tensors: Mapping[str, Tensor], note: str = "") -> str:

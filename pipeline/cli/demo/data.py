@@ -1,6 +1,5 @@
 """The demo's scenes in VQA v2's official files and layout."""
 
-import io
 import json
 import random
 from collections import Counter, defaultdict
@@ -30,11 +29,7 @@ def image_path(folder: Path, split: str, image_id: int) -> Path:
 def write_data(folder: Path, counts: dict[str, int]) -> None:
     """Write coco/ and vqa/. The names are those of the real data, so never over anything else."""
     mark, content = folder / MARK, json.dumps(counts)
-    if (
-        folder.exists()
-        and any(folder.iterdir())
-        and not (mark.exists() and mark.read_text() == content)
-    ):
+    if any(folder.glob("*")) and not (mark.exists() and mark.read_text() == content):
         raise PipelineError(
             f"{folder} holds other files than this demo's. Choose a new folder with --folder."
         )
@@ -43,7 +38,8 @@ def write_data(folder: Path, counts: dict[str, int]) -> None:
     for split, count in counts.items():
         asked, answered = [], []
         for image_id, things, scene_questions in scenes(split, count):
-            _write_picture(image_path(folder, split, image_id), things, image_id)
+            (path := image_path(folder, split, image_id)).parent.mkdir(parents=True, exist_ok=True)
+            draw(things, random.Random(image_id)).save(path, quality=92)
             for number, question in enumerate(scene_questions):
                 ids = {"image_id": image_id, "question_id": image_id * 1000 + number}
                 asked.append(ids | {"question": question.text})
@@ -55,14 +51,6 @@ def write_data(folder: Path, counts: dict[str, int]) -> None:
             header = {"info": {"description": "Drawn scenes"}, "license": {}, "data_type": "mscoco"}
             header |= {"task_type": "Open-Ended", "data_subtype": f"{split}2014"}
             write_bytes(folder / "vqa" / name, json.dumps(header | {key: records}).encode())
-
-
-def _write_picture(path: Path, things: list[Thing], seed: int) -> None:
-    encoded = io.BytesIO()
-    draw(things, random.Random(seed)).save(encoded, "JPEG", quality=92)
-    if not path.exists() or path.read_bytes() != encoded.getvalue():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(encoded.getvalue())
 
 
 def _annotation(question: Question) -> dict[str, object]:

@@ -1,7 +1,7 @@
 """The JSON files of VQA (v1, v2 and OK-VQA) and GQA."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -61,8 +61,8 @@ OK_VQA = re.compile(rb'OK-?VQA|"raw_answer"')
 OK_VQA_BYTES = 1 << 21  # holds its whole file of val questions
 
 
-def _records(path: Path, order: Sequence[int]) -> Callable[[int], str]:
-    return lambda row: str(path) if row < 0 else f"{path}, record {order[row] + 1}"
+def _records(path: Path) -> Callable[[int], str]:
+    return lambda row: str(path) if row < 0 else f"{path}, record {row + 1}"
 
 
 def read_vqa(questions_file: Path, annotations_file: Path | None) -> pa.Table:
@@ -78,7 +78,7 @@ def read_vqa(questions_file: Path, annotations_file: Path | None) -> pa.Table:
         ],
         "question": [q.question for q in questions],
     }
-    table = make_table(columns, _records(questions_file, range(len(questions))))
+    table = make_table(columns, _records(questions_file))
     if annotations_file is None:
         return table
     notes = _read_annotations(annotations_file)
@@ -94,7 +94,7 @@ def read_vqa(questions_file: Path, annotations_file: Path | None) -> pa.Table:
         table = table.take(pc.index_in(notes["id"], table["id"]))
     joined = {name: notes[name] for name in notes.column_names}
     joined |= {"image": table["image"], "question": table["question"]}
-    return make_table(joined, _records(annotations_file, range(len(notes))))
+    return make_table(joined, _records(annotations_file))
 
 
 def _read_annotations(path: Path) -> pa.Table:
@@ -133,7 +133,7 @@ def read_gqa(path: Path) -> pa.Table:
         "answer_type": [q.types.structural for q in questions],
         "question_type": [q.types.detailed for q in questions],
     }
-    return make_table(columns, _records(path, range(len(by_id))))
+    return make_table(columns, _records(path))
 
 
 def is_ok_vqa(questions_file: Path, annotations_file: Path | None) -> bool:

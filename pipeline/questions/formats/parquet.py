@@ -36,7 +36,7 @@ def _batches(file: Any, reading: Reading) -> Iterator[Batch]:
     fields = reading.fields(schema.names)
     used = {name for names in fields.values() for name in names}
     pictures: dict[str, Iterator[Any]] = {
-        field.name: _pictures(file, field.name)
+        field.name: map(_digest, picture_cells(file, field.name))
         if field.name in used and reading.extent != "peek"
         else repeat(None)
         for field in schema
@@ -79,9 +79,9 @@ def holds_bytes(kind: pa.DataType) -> bool:
     return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
-def _pictures(file: Any, name: str) -> Iterator[Any]:
-    for batch in file.iter_batches(PICTURES_AT_ONCE, columns=[name], use_threads=False):
-        yield from map(_digest, batch[0].to_pylist())
+def picture_cells(file: Any, name: str, groups: list[int] | None = None) -> Iterator[Any]:
+    for batch in file.iter_batches(PICTURES_AT_ONCE, groups, [name], use_threads=False):
+        yield from batch[0].to_pylist()
 
 
 def _digest(cell: Any) -> Any:
