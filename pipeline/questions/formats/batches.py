@@ -28,12 +28,12 @@ class Reading:
     extent: Literal["peek", "used", "all"] = "used"
     roles: tuple[str, ...] = ("image", "question")  # the last marks the records among other things
     earlier: bool = False  # whether cells mean what they did to a run of formats 1 to 3
-    sheet_rows: int | None = None  # where only a workbook's first rows are wanted, how many
+    first_only: bool = False  # whether a reader may stop after the first batch
     _found: dict[tuple[str, ...], Fields] = field(default_factory=dict)
 
     @property
     def batch_size(self) -> int:
-        return 50 if self.extent == "peek" else 1024
+        return 50 if self.first_only else 1024
 
     def fields(self, names: Iterable[str]) -> Fields:
         if (key := tuple(names)) not in self._found:

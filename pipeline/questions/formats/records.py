@@ -16,7 +16,6 @@ from pipeline.questions.formats.nested import unfolded
 from pipeline.questions.formats.parquet import parquet_batches
 from pipeline.questions.formats.workbooks import workbook
 
-PEEKED_ROWS = 256
 JSON = (".json", ".jsonl", ".ndjson")
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 EXTENSIONS = (*JSON, *WORKBOOKS, ".csv", ".tsv", ".txt", ".parquet")
@@ -43,6 +42,6 @@ def read_batches(path: Path, reading: Reading) -> Iterator[Batch]:
 
 def peek(path: Path, columns: Columns, roles: tuple[str, ...] = ("image", "question")) -> Batch:
     """The first few records, to learn their fields."""
-    batches: Any = read_batches(path, Reading(columns, "peek", roles, sheet_rows=PEEKED_ROWS))
+    batches: Any = read_batches(path, Reading(columns, "peek", roles, first_only=True))
     with closing(batches):
         return next(batches, Batch([], {}))

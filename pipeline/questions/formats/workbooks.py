@@ -21,6 +21,7 @@ from pipeline.questions.splits import split_in
 
 MAX_CELLS = 50_000_000
 MAX_ROWS = 1 << 24  # of any spreadsheet program
+PEEKED_ROWS = 256
 MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3}[0-9]{1,8}:[A-Z]{1,3}[0-9]{1,8})"')
 # Excel shows these two in the order of its user's country, which the file does not record.
 SHORT_DATES = {"mm-dd-yy": "m/d/yyyy", "m/d/yy h:mm": "m/d/yyyy h:mm"}
@@ -33,7 +34,8 @@ def workbook(path: Path, reading: Reading) -> Iterator[Batch]:
     """The sheet that has questions; or several, if each is named like a split."""
     with opened(path) as file:
         try:
-            yield from _batches(path, _sheets(path, file, reading.sheet_rows), reading)
+            sheets = _sheets(path, file, PEEKED_ROWS if reading.first_only else None)
+            yield from _batches(path, sheets, reading)
         except (PipelineError, MemoryError):
             raise
         except Exception as error:  # on a damaged file, the libraries raise all kinds
