@@ -1,7 +1,7 @@
 """The run folder: all that is needed to continue a training, or to answer with its model."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +24,8 @@ BEST, LAST, WORD_VECTORS = "best.safetensors", "last.safetensors", "word_vectors
 BACKBONE, TEXT, SENTENCES = "backbone.safetensors", "text.safetensors", "sentences.safetensors"
 PIECES, PRIOR, TRAINED_ON = "pieces.safetensors", "prior.safetensors", "trained_on.safetensors"
 CACHE, CANDIDATES = "cache.zarr", "candidates"
+# Of the whole model, and so beside the candidates of `fit`. Earlier releases wrote neither.
+OWN = FAMILIARITY, CARD = "familiarity.safetensors", "card.safetensors"
 
 REPEAT = "Repeat the command that trained the run to mend it."
 REFIT = "Repeat the run's `pipeline fit` command."
@@ -153,6 +155,15 @@ class SavedModel(Generic[Member]):
     weights: Sequence[float] = (1.0,)
     temperature: float | None = None  # of their sum; a single model has its own
     question_only: Path | None = None  # the baseline that `fit` trained
+    packed: Mapping[str, tuple[dict[str, Any], str]] | None = None  # a pack's files of `OWN`
+
+    def own(self, name: str) -> tuple[dict[str, Any], str]:
+        """The tensors and the note of one of `OWN`. Both are empty if there is none."""
+        from pipeline.system.tensors import load_tensors
+
+        if self.packed is not None:
+            return self.packed.get(name, ({}, ""))
+        return load_tensors(self.path / name, REPEAT) if (self.path / name).is_file() else ({}, "")
 
     @property
     def first(self) -> Member:

@@ -1,0 +1,173 @@
+"""Whether a picture or a question is like those that a run was trained on.
+
+Each becomes a unit vector, and is unfamiliar if it lies further from the training vectors' Gaussian
+than nearly all held-out ones did. A question's distance also grows by its share of new words.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from pipeline.data.examples import Examples, Questions, cache_folders
+from pipeline.data.frozen import Frozen
+from pipeline.data.images import FeatureSource
+from pipeline.data.splits import Located
+from pipeline.runs.folder import FAMILIARITY, Saved
+from pipeline.system.tensors import Tensors, prefixed, save_tensors, under
+
+KINDS = ("picture", "question")
+#: Nothing is kept that fewer pictures have in common.
+COMMON = 5
+MOST_PICTURES, MOST_QUESTIONS, TOGETHER, FOLDS = 1024, 4096, 32, 5
+MOST_AXES, VECTORS_PER_AXIS, MOST_LEVERAGE = 128, 8, 0.5
+PICTURE_QUANTILE, QUESTION_QUANTILE = 0.99, 0.97
+# Added to distances that must pass: int8 against float32, and a question without its "?".
+PICTURE_MARGIN, QUESTION_MARGIN = 0.01, 0.1
+
+
+def picture_vectors(features: Tensor) -> Tensor:
+    """From (I, K, C) to (I, 2C). The root keeps a few large channels from deciding alone."""
+    pooled = torch.cat([features.mean(1), features.std(1, correction=0)], 1)
+    return pooled.sign() * pooled.abs().sqrt()
+
+
+def distances(vectors: Tensor, gaussian: Tensors) -> Tensor:
+    """The squared Mahalanobis distance, in units of the variance outside the Gaussian's axes."""
+    centred = normalize(vectors) - gaussian["mean"]
+    return centred.square().sum(1) - (centred @ gaussian["axes"].float().T).square().sum(1)
+
+
+def unfamiliar(known: Tensors, examples: Examples, rows: NDArray) -> list[list[str]]:
+    """For each row, which of `KINDS` are. `known` is what `learn` kept of the examples' run."""
+    far = np.zeros((len(rows), 2), bool)
+    if gaussian := under("picture.", known):
+        images, image_of = np.unique(examples.image_of[rows], return_inverse=True)
+        blocks = _pictures(examples.source, [examples.keys[at] for at in images])
+        found = torch.cat([distances(block, gaussian) for block in blocks])
+        far[:, 0] = (found > gaussian["limit"]).numpy()[image_of]
+    if gaussian := under("question.", known):
+        texts, text_of = np.unique(examples.text_of[rows], return_inverse=True)
+        words, lengths = examples.frozen.vocabulary.encode([examples.texts[at] for at in texts])
+        found = _shares(words == 0, lengths)
+        if (sentences := examples._sentences) is not None:
+            found += distances(sentences[texts].float(), gaussian)
+        far[:, 1] = (found > gaussian["limit"]).numpy()[text_of]
+    return [[kind for kind, is_far in zip(KINDS, row, strict=True) if is_far] for row in far]
+
+
+def learn(folder: Path, frozen: Frozen, training: Located, store: FeatureSource) -> None:
+    """Keep in `folder` what the inputs of `frozen`'s run are like, and with whose features."""
+    asked, known = Questions(training.table, training.images, store), Tensors()
+    if len(asked.keys) >= COMMON:
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            if encoder_of(frozen.run):
+                known |= prefixed("picture.", _learn_pictures(asked))
+            folders = cache_folders(store, frozen.run.path)
+            known |= prefixed("question.", _learn_questions(asked, frozen, folders))
+    save_tensors(folder / FAMILIARITY, known, encoder_of(frozen.run))
+
+
+def encoder_of(run: Saved) -> str:
+    """The hash of its weights. Empty for imported features, or a model that does not look."""
+    return getattr(run.manifest.identity, "weights", "") if run.manifest.model.image else ""
+
+
+def pictures_asked(asked: Questions) -> NDArray:
+    """For each text, of how many pictures it was asked."""
+    pairs = np.unique(asked.text_of.astype(np.int64) * len(asked.keys) + asked.image_of)
+    return np.bincount(pairs // len(asked.keys), minlength=len(asked.texts))
+
+
+def _learn_pictures(asked: Questions) -> Tensors:
+    keys = sorted(asked.keys)[:MOST_PICTURES]  # hashes, so this is a random sample
+    vectors, each = torch.cat([*_pictures(asked.source, keys)]), torch.arange(len(keys))
+    gaussian, held = _cross_validated(vectors, each, each % FOLDS)
+    return gaussian | {"limit": _limit(held, PICTURE_QUANTILE) + PICTURE_MARGIN}
+
+
+def _learn_questions(asked: Questions, frozen: Frozen, folders: Sequence[Path]) -> Tensors:
+    common = pictures_asked(asked) >= COMMON
+    rows = torch.randperm(len(asked)).numpy()
+    if len(asked.texts) < 2 * COMMON:  # so few that their mean would give a rare one away
+        rows = rows[common[asked.text_of[rows]]]
+    if not len(rows := rows[:MOST_QUESTIONS]):
+        return {}
+    # A word that was asked of one picture only would be new, had that picture been held out.
+    words, lengths = frozen.vocabulary.encode(asked.texts)
+    text_of_word = np.repeat(np.arange(len(lengths)), lengths)
+    first, last = (
+        _largest(_largest(sign * asked.image_of, asked.text_of)[text_of_word], words) * sign
+        for sign in (-1, 1)
+    )
+    held = _shares((first == last)[words], lengths)[asked.text_of[rows]]
+    texts, text_of = map(torch.from_numpy, np.unique(asked.text_of[rows], return_inverse=True))
+    gaussian, usual = Tensors(), 0.0
+    if frozen.sentences:
+        vectors = frozen.sentences([asked.texts[at] for at in texts], folders).float()
+        fold_of = torch.from_numpy(asked.image_of[rows] % FOLDS)
+        gaussian, far = _cross_validated(vectors, text_of, fold_of)
+        held += far
+        usual = max(distances(vectors[common[texts.numpy()]], gaussian).tolist(), default=0.0)
+    limit = _limit(held, QUESTION_QUANTILE).clamp_min(usual + QUESTION_MARGIN)
+    return gaussian | {"limit": limit}
+
+
+def _limit(held: Tensor, quantile: float) -> Tensor:
+    """A small sample's largest distances understate those to come."""
+    return held.quantile(quantile) * (1 + 2 * COMMON / len(held))
+
+
+def _cross_validated(vectors: Tensor, vector_of: Tensor, fold_of: Tensor) -> tuple[Tensors, Tensor]:
+    """The Gaussian, and each example's distance from one that was fitted without its fold."""
+    vectors, kept = normalize(vectors), torch.arange(len(vectors))
+    while True:
+        gaussian, leverage = _gaussian(vectors[kept])
+        if leverage.max() <= MOST_LEVERAGE:
+            break
+        kept = kept[leverage <= MOST_LEVERAGE]  # an axis would point at such a vector
+    held = torch.zeros(len(vector_of))
+    for fold in fold_of.unique():
+        seen = kept[torch.isin(kept, vector_of[fold_of != fold])]
+        without = _gaussian(vectors[seen])[0] if len(seen) else gaussian
+        held[fold_of == fold] = distances(vectors[vector_of[fold_of == fold]], without)
+    return gaussian, held
+
+
+def _gaussian(vectors: Tensor) -> tuple[Tensors, Tensor]:
+    """Probabilistic PCA, and how much of the axes each vector makes, from 0 to 1.
+
+    A full covariance of few vectors would span them all, and so give each away. This has far fewer
+    axes than vectors.
+    """
+    (count, units), mean = vectors.shape, vectors.mean(0)
+    centred, rank = vectors - mean, min(MOST_AXES, count // VECTORS_PER_AXIS, units // 2)
+    u, s, v = torch.svd_lowrank(centred, max(rank, 1))
+    rank = min(rank, int((s > 1e-3).sum()))  # alike vectors span fewer axes
+    variances = s[:rank].square()
+    rest = (centred.square().sum() - variances.sum()).clamp_min(0) / (units - rank)
+    axes = v[:, :rank].T * (variances / (variances + rest)).sqrt()[:, None]
+    return {"mean": mean, "axes": axes.half()}, u[:, :rank].square().sum(1)
+
+
+def _pictures(source: FeatureSource, keys: Sequence[str]) -> Iterator[Tensor]:
+    for start in range(0, len(keys), TOGETHER):
+        yield picture_vectors(source.read_coded(keys[start : start + TOGETHER])[0].decode())
+
+
+def _shares(marked: NDArray, lengths: NDArray) -> Tensor:
+    """Of each text's words, which lie end to end."""
+    owner = np.repeat(np.arange(len(lengths)), lengths)
+    return torch.from_numpy(np.bincount(owner, marked, len(lengths)) / lengths.clip(1)).float()
+
+
+def _largest(values: NDArray, groups: NDArray) -> NDArray:
+    """Of each group."""
+    largest = np.full(groups.max() + 1, values.min())
+    np.maximum.at(largest, groups, values)
+    return largest
