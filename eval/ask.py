@@ -8,6 +8,7 @@ import click
 from eval import asking
 from pipeline.cli import options
 from pipeline.cli.options import PATH, show
+from pipeline.inference.replies import unfamiliar_note
 
 
 @click.command()
@@ -52,6 +53,9 @@ def ask(
         f"{explained.figure(answer):>6}  {escaped(answer.answer, one_line=True)}"
         for answer in explained.answers
     ]
-    if result["prediction"] is None:
+    if explained.unfamiliar:
+        unsure = "Not sure. " * (result["prediction"] is None)
+        lines.insert(0, unsure + unfamiliar_note(explained.unfamiliar))
+    elif result["prediction"] is None:
         lines.insert(0, f"Not sure: no answer reaches {100 * min_confidence:g}%.")
     show(result, as_json, "\n".join(lines))

@@ -8,6 +8,7 @@ import click
 
 from pipeline.cli.options import DEFAULT_RUN, PATH, device, together, trust_code
 from pipeline.errors import PipelineError
+from pipeline.inference import replies
 
 if TYPE_CHECKING:
     from pipeline.inference.explanation import Explanation
@@ -22,20 +23,21 @@ def _share(_: click.Context, __: click.Parameter, value: float) -> float:
     return value
 
 
+run = click.option(
+    "--run",
+    type=PATH,
+    metavar="DIR|FILE",
+    default=DEFAULT_RUN,
+    help=f"The run's folder, or a pack.  [default: {DEFAULT_RUN}]",
+)
 model = together(
-    click.option(
-        "--run",
-        type=PATH,
-        metavar="DIR|FILE",
-        default=DEFAULT_RUN,
-        help=f"The run's folder, or a pack.  [default: {DEFAULT_RUN}]",
-    ),
+    run,
     click.option(
         "--min-confidence",
         default=0.0,
         callback=_share,
         metavar="P",
-        help="Leave the answer blank below this, from 0 to 1. `report` helps to choose it.",
+        help="Leave the answer blank below this, from 0 to 1. `info` suggests one.",
     ),
     trust_code,
     device,
@@ -84,12 +86,5 @@ def reply(explained: "Explanation", min_confidence: float) -> dict[str, Any]:
     """What `ask --json` prints, and `serve` sends."""
     if explained.error:
         raise PipelineError(explained.error)
-    best = explained.answers[0]
-    return {
-        "answers": explained.answers,
-        "prediction": best.answer if best.probability >= min_confidence else None,
-        "confidence": best.probability if explained.calibrated else None,
-        "calibrated": explained.calibrated,
-        "unknown_words": list(explained.unknown_words),
-        "unscored": list(explained.unscored),
-    }
+    notes = explained.unknown_words, explained.unscored, explained.unfamiliar
+    return replies.reply(explained.answers, explained.calibrated, *notes, min_confidence)

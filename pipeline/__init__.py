@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from pipeline.extraction.api import extract as extract
     from pipeline.fitting.api import fit as fit
     from pipeline.inference.api import evaluate as evaluate
+    from pipeline.inference.info import info as info
     from pipeline.inference.predictor import load_run as load_run
     from pipeline.models.interface import Batch as Batch
     from pipeline.models.interface import Model as Model
@@ -32,6 +33,7 @@ _HOMES = {
     "extract": "pipeline.extraction.api",
     "finetune": "pipeline.training.api",
     "fit": "pipeline.fitting.api",
+    "info": "pipeline.inference.info",
     "load_run": "pipeline.inference.predictor",
     "score": "pipeline.scoring.accuracy",
     "train": "pipeline.training.api",

@@ -23,6 +23,7 @@ COMMANDS = {
     "ask": ("eval.ask:ask", "Answer a question about a picture."),
     "predict": ("eval.predict:predict", "Answer a table of questions, into a table."),
     "serve": ("eval.serve.command:serve", "Answer from a page and a JSON API."),
+    "info": ("eval.info:info", "Say what a model was trained on, and how well it scores."),
     "pack": ("eval.pack:pack", "Write one file that holds all that answering needs."),
     "data": ("pipeline.cli.data:data", "Show how the question files are read."),
     "finetune": ("train.commands:finetune", "Train self-attention inside the frozen ResNet."),

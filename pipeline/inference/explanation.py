@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pipeline.data.examples import Examples
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
+from pipeline.inference import replies
 from pipeline.inference.answering import Scored, not_finite
 from pipeline.inference.arguments import Picture, job_for
 from pipeline.models.ensemble import ABSENT, Ensemble
@@ -31,8 +32,14 @@ class Answer(dict):
         return self["probability"]
 
 
+class Answers(list[Answer]):
+    """Best first. If `unfamiliar` names the picture or the question, no probability holds."""
+
+    unfamiliar: Sequence[str] = ()
+
+
 class Outcome(NamedTuple):
-    """What a table's row keeps of an explanation."""
+    """What predict's journal keeps."""
 
     prediction: str | None = None
     probability: float | None = None
@@ -40,12 +47,7 @@ class Outcome(NamedTuple):
     error: str | None = None
 
     def as_row(self, min_confidence: float, calibrated: bool) -> dict[str, Any]:
-        """Only a calibrated probability is a `confidence`. Any other goes under its own name."""
-        best, probability, second, error = self
-        if probability is not None and probability < min_confidence:
-            best = second = None
-        row = {"prediction": best, "confidence": probability, "runner_up": second, "error": error}
-        return row if calibrated else row | {"confidence": None, "probability": probability}
+        return replies.Outcome(*self).as_row(min_confidence, calibrated)
 
 
 class Explanation(NamedTuple):
@@ -62,21 +64,26 @@ class Explanation(NamedTuple):
     error: str | None = None
     spec: Extraction | None = None  # how the picture was decoded
     calibrated: bool = True  # whether the probabilities were fitted to held-out questions
+    unfamiliar: Sequence[str] = ()  # the picture or the question, if unlike those trained on
 
     @property
     def outcome(self) -> Outcome:
         scored = [answer for answer in self.answers if answer.answer not in self.unscored]
         best, second, *_ = [*scored, Answer(), Answer()]
-        return Outcome(
-            best.get("answer"), best.get("probability"), second.get("answer"), self.error
-        )
+        ranked = best.get("answer"), best.get("probability"), second.get("answer")
+        return Outcome(*ranked, self.error)
 
     def as_row(self, min_confidence: float = 0.0) -> dict[str, Any]:
-        return self.outcome.as_row(min_confidence, self.calibrated)
+        row = replies.Outcome(*self.outcome, " ".join(self.unfamiliar)).as_row(
+            min_confidence, self.calibrated
+        )
+        return row | {"unfamiliar": list(self.unfamiliar)}
 
     def figure(self, answer: Answer) -> str:
         """A percentage would be read as the chance of being right."""
-        return format(answer.probability, ".1%" if self.calibrated else ".3f")
+        return format(
+            answer.probability, ".1%" if self.calibrated and not self.unfamiliar else ".3f"
+        )
 
     def plot(self, image: Picture, path: str | os.PathLike[str]) -> None:
         """Draw the maps over `image`, the picture that was asked about, into a file."""

@@ -4,7 +4,8 @@ Each becomes a unit vector, and is unfamiliar if it lies further from the traini
 than nearly all held-out ones did. A question's distance also grows by its share of new words.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,18 +15,22 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from pipeline.data.examples import Examples, Questions, cache_folders
-from pipeline.data.frozen import Frozen
+from pipeline.data.frozen import Sentences
 from pipeline.data.images import FeatureSource
 from pipeline.data.splits import Located
-from pipeline.runs.folder import FAMILIARITY, Saved
+from pipeline.encoders.spec import Identity
+from pipeline.runs.folder import FAMILIARITY
+from pipeline.settings import ModelSettings
 from pipeline.system.tensors import Tensors, prefixed, save_tensors, under
+from pipeline.text.vocabulary import Vocabulary
 
 KINDS = ("picture", "question")
 #: Nothing is kept that fewer pictures have in common.
 COMMON = 5
 MOST_PICTURES, MOST_QUESTIONS, TOGETHER, FOLDS = 1024, 4096, 32, 5
 MOST_AXES, VECTORS_PER_AXIS, MOST_LEVERAGE = 128, 8, 0.5
-PICTURE_QUANTILE, QUESTION_QUANTILE = 0.99, 0.97
+PICTURE_QUANTILE, QUESTION_QUANTILE = 0.98, 0.97
+SMALL = 5  # a sample of this size has its limit doubled
 # Added to distances that must pass: int8 against float32, and a question without its "?".
 PICTURE_MARGIN, QUESTION_MARGIN = 0.01, 0.1
 
@@ -60,22 +65,28 @@ def unfamiliar(known: Tensors, examples: Examples, rows: NDArray) -> list[list[s
     return [[kind for kind, is_far in zip(KINDS, row, strict=True) if is_far] for row in far]
 
 
-def learn(folder: Path, frozen: Frozen, training: Located, store: FeatureSource) -> None:
-    """Keep in `folder` what the inputs of `frozen`'s run are like, and with whose features."""
+def learn(
+    folder: Path,
+    training: Located,
+    store: FeatureSource,
+    encoder: str,
+    vocabulary: Vocabulary,
+    sentences: Sentences | None,
+) -> None:
+    """Keep in a run's `folder` what its inputs are like. `encoder` is from `encoder_of`."""
     asked, known = Questions(training.table, training.images, store), Tensors()
+    read = sentences and partial(sentences, folders=cache_folders(store, folder))
     if len(asked.keys) >= COMMON:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            if encoder_of(frozen.run):
-                known |= prefixed("picture.", _learn_pictures(asked))
-            folders = cache_folders(store, frozen.run.path)
-            known |= prefixed("question.", _learn_questions(asked, frozen, folders))
-    save_tensors(folder / FAMILIARITY, known, encoder_of(frozen.run))
+            known |= prefixed("picture.", _learn_pictures(asked) if encoder else {})
+            known |= prefixed("question.", _learn_questions(asked, vocabulary, read))
+    save_tensors(folder / FAMILIARITY, known, encoder)
 
 
-def encoder_of(run: Saved) -> str:
+def encoder_of(identity: Identity, model: ModelSettings) -> str:
     """The hash of its weights. Empty for imported features, or a model that does not look."""
-    return getattr(run.manifest.identity, "weights", "") if run.manifest.model.image else ""
+    return getattr(identity, "weights", "") if model.image else ""
 
 
 def pictures_asked(asked: Questions) -> NDArray:
@@ -91,7 +102,9 @@ def _learn_pictures(asked: Questions) -> Tensors:
     return gaussian | {"limit": _limit(held, PICTURE_QUANTILE) + PICTURE_MARGIN}
 
 
-def _learn_questions(asked: Questions, frozen: Frozen, folders: Sequence[Path]) -> Tensors:
+def _learn_questions(
+    asked: Questions, vocabulary: Vocabulary, read: Callable[[list[str]], Tensor] | None
+) -> Tensors:
     common = pictures_asked(asked) >= COMMON
     rows = torch.randperm(len(asked)).numpy()
     if len(asked.texts) < 2 * COMMON:  # so few that their mean would give a rare one away
@@ -99,7 +112,7 @@ def _learn_questions(asked: Questions, frozen: Frozen, folders: Sequence[Path]) 
     if not len(rows := rows[:MOST_QUESTIONS]):
         return {}
     # A word that was asked of one picture only would be new, had that picture been held out.
-    words, lengths = frozen.vocabulary.encode(asked.texts)
+    words, lengths = vocabulary.encode(asked.texts)
     text_of_word = np.repeat(np.arange(len(lengths)), lengths)
     first, last = (
         _largest(_largest(sign * asked.image_of, asked.text_of)[text_of_word], words) * sign
@@ -108,8 +121,8 @@ def _learn_questions(asked: Questions, frozen: Frozen, folders: Sequence[Path]) 
     held = _shares((first == last)[words], lengths)[asked.text_of[rows]]
     texts, text_of = map(torch.from_numpy, np.unique(asked.text_of[rows], return_inverse=True))
     gaussian, usual = Tensors(), 0.0
-    if frozen.sentences:
-        vectors = frozen.sentences([asked.texts[at] for at in texts], folders).float()
+    if read:
+        vectors = read([asked.texts[at] for at in texts]).float()
         fold_of = torch.from_numpy(asked.image_of[rows] % FOLDS)
         gaussian, far = _cross_validated(vectors, text_of, fold_of)
         held += far
@@ -120,7 +133,7 @@ def _learn_questions(asked: Questions, frozen: Frozen, folders: Sequence[Path]) 
 
 def _limit(held: Tensor, quantile: float) -> Tensor:
     """A small sample's largest distances understate those to come."""
-    return held.quantile(quantile) * (1 + 2 * COMMON / len(held))
+    return held.quantile(quantile) * (1 + SMALL / len(held))
 
 
 def _cross_validated(vectors: Tensor, vector_of: Tensor, fold_of: Tensor) -> tuple[Tensors, Tensor]:

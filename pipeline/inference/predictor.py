@@ -18,19 +18,20 @@ from pipeline.data.images import Encoded, FeatureSource, Images
 from pipeline.encoders.encoder import Encoder
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
-from pipeline.inference import arguments
+from pipeline.inference import arguments, familiarity
 from pipeline.inference.answering import batch_limits, plan_for, score_batches
 from pipeline.inference.arguments import Choices, Picture, Question
 from pipeline.inference.encoding import Features, encode_pictures
-from pipeline.inference.explanation import Answer, Explanation, explanations
+from pipeline.inference.explanation import Answers, Explanation, explanations
+from pipeline.inference.replies import unfamiliar_note
 from pipeline.models.ensemble import Ensemble
 from pipeline.pictures.decoding import Job
 from pipeline.questions.table import TEXTS
-from pipeline.runs.folder import Saved, SavedModel, open_run
+from pipeline.runs.folder import FAMILIARITY, Saved, SavedModel, open_run
 from pipeline.runs.pack import read_pack
 from pipeline.runs.trust import require_trust
 from pipeline.runs.weights import backbone_weights, best_model
-from pipeline.system.console import silenced
+from pipeline.system.console import say, silenced
 from pipeline.system.devices import choose_device, without_tf32
 
 Key = TypeVar("Key")
@@ -53,6 +54,14 @@ class TrainedRun:
         shared: dict[str, Any] = {}
         self.frozen = [Frozen(run, device, shared) for run in saved.members]
         self.vocabulary, self.calibrated = self.frozen[0].vocabulary, self.ensemble.calibrated
+        self.familiarity, encoder = saved.own(FAMILIARITY)
+        seeing = [
+            familiarity.encoder_of(m.manifest.identity, m.manifest.model) for m in self.members
+        ]
+        if encoder not in seeing:  # `fit` was stopped just after it had chosen other members
+            self.familiarity = {}
+        #: The member whose view of the inputs `familiarity` is about.
+        self.familiar_member = seeing.index(encoder) if self.familiarity else 0
 
     def inputs(
         self, table: pa.Table, sources: Sequence[tuple[Images, FeatureSource, Sequence[Path]]]
@@ -72,7 +81,19 @@ class TrainedRun:
             for scored in batches:
                 found = explanations(scored, model, inputs[0], top)
                 explained |= zip(scored.rows.tolist(), found, strict=True)
-        return [explained[row]._replace(calibrated=self.calibrated) for row in rows.tolist()]
+        return [
+            explained[row]._replace(calibrated=self.calibrated, unfamiliar=kinds)
+            for row, kinds in zip(rows.tolist(), self.unfamiliar(inputs, rows), strict=True)
+        ]
+
+    def unfamiliar(self, inputs: Sequence[Examples], rows: NDArray) -> list[list[str]]:
+        return familiarity.unfamiliar(self.familiarity, inputs[self.familiar_member], rows)
+
+    def info(self) -> dict[str, Any]:
+        """What `pipeline info --json` prints."""
+        from pipeline.inference.info import describe
+
+        return describe(self.saved)
 
     @cached_property
     def specs(self) -> list[Extraction]:
@@ -178,7 +199,7 @@ class TrainedRun:
     @overload
     def ask(  # type: ignore[overload-overlap]
         self, image: Picture, question: str, top: int = ..., choices: Choices = ...
-    ) -> list[Answer]: ...
+    ) -> Answers: ...
 
     @overload
     def ask(
@@ -187,7 +208,7 @@ class TrainedRun:
         question: str | Sequence[str],
         top: int = ...,
         choices: Choices = ...,
-    ) -> list[list[Answer]]: ...
+    ) -> list[Answers]: ...
 
     def ask(
         self,
@@ -195,9 +216,17 @@ class TrainedRun:
         question: str | Sequence[str],
         top: int = 5,
         choices: Choices = None,
-    ) -> list[Answer] | list[list[Answer]]:
+    ) -> Answers | list[Answers]:
         """The best answers, best first. Given a list of either, one such list for each pair."""
-        answers = [explained.answers for explained in self.explain(image, question, top, choices)]
+        answers = []
+        for explained in self.explain(image, question, top, choices):
+            answers.append(Answers(explained.answers))
+            answers[-1].unfamiliar = explained.unfamiliar
+        if odd := [one.unfamiliar for one in answers if one.unfamiliar]:
+            where = f"In {len(odd):,} of {len(answers):,} pairs, such as this: " * (
+                len(answers) > 1
+            )
+            say(f"WARNING: {where}{unfamiliar_note(odd[0])}")
         is_one = arguments.is_one_picture(image) and arguments.is_one_question(question)
         return answers[0] if is_one else answers
 

@@ -23,7 +23,8 @@ MANIFEST, VOCABULARY, METRICS = "run.json", "vocabulary.json", "metrics.jsonl"
 BEST, LAST, WORD_VECTORS = "best.safetensors", "last.safetensors", "word_vectors.safetensors"
 BACKBONE, TEXT, SENTENCES = "backbone.safetensors", "text.safetensors", "sentences.safetensors"
 PIECES, PRIOR, TRAINED_ON = "pieces.safetensors", "prior.safetensors", "trained_on.safetensors"
-CACHE, CANDIDATES = "cache.zarr", "candidates"
+CACHE, CANDIDATES, QUESTION_ONLY = "cache.zarr", "candidates", "question-only"
+EXAMPLES = "examples.json"
 # Of the whole model, and so beside the candidates of `fit`. Earlier releases wrote neither.
 OWN = FAMILIARITY, CARD = "familiarity.safetensors", "card.safetensors"
 
@@ -163,7 +164,15 @@ class SavedModel(Generic[Member]):
 
         if self.packed is not None:
             return self.packed.get(name, ({}, ""))
-        return load_tensors(self.path / name, REPEAT) if (self.path / name).is_file() else ({}, "")
+        if not (self.path / name).is_file():
+            return {}, ""
+        tensors, note = load_tensors(self.path / name, REPEAT)
+        if name == CARD and json.loads(note)["weights"] != self.stamps():
+            return {}, ""  # it has trained on since
+        return tensors, note
+
+    def stamps(self) -> list[str]:
+        return [weights_stamp(member.path) for member in self.members]
 
     @property
     def first(self) -> Member:
@@ -212,6 +221,12 @@ def weights_stamp(path: Path) -> str:
 
 def is_run(path: Path) -> bool:
     return (path / MANIFEST).is_file()
+
+
+def is_part(path: Path) -> bool:
+    """Whether a run is a candidate or a baseline, and so nobody's whole model."""
+    path = path.absolute()
+    return path.parent.name == CANDIDATES or (path.name == QUESTION_ONLY and is_run(path.parent))
 
 
 def _no_run(path: Path) -> str:

@@ -15,6 +15,7 @@ from pipeline.runs import manifest as manifests
 from pipeline.runs.folder import (
     BACKBONE,
     BEST,
+    OWN,
     PIECES,
     PRIOR,
     SENTENCES,
@@ -58,6 +59,7 @@ class Contents(msgspec.Struct):
     format: int
     temperature: float | None
     members: list[Member]
+    files: dict[str, tuple[str, str]] = {}  # of the whole model, as a member's are
 
 
 class Packed:
@@ -104,7 +106,9 @@ def read_pack(path: Path, mapped: bool = True) -> SavedModel[Packed]:
         ) from None
     if any(packed.has_lost_words for packed in members):
         say(f"WARNING: {path} {LOST_WORDS}")
-    return SavedModel(path, members, [m.weight for m in contents.members], contents.temperature)
+    own = {name: (under(prefix, tensors), note) for name, (prefix, note) in contents.files.items()}
+    weights = [member.weight for member in contents.members]
+    return SavedModel(path, members, weights, contents.temperature, packed=own)
 
 
 def write_pack(run: SavedModel[Run], path: Path) -> None:
@@ -118,6 +122,10 @@ def write_pack(run: SavedModel[Run], path: Path) -> None:
             files[name] = (prefix, note)
         members.append(Member(described, weight, member.vocabulary(), files))
     contents = Contents(KIND, FORMAT, run.temperature, members)
+    for name in OWN:
+        part, note = run.own(name)
+        tensors |= prefixed(f"{name}/", part)
+        contents.files[name] = (f"{name}/", note)
     write_tensors(path, tensors, json.dumps(msgspec.to_builtins(contents)))
 
 

@@ -15,10 +15,12 @@ from pipeline.data.frozen import Sentences
 from pipeline.data.splits import Splits
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
+from pipeline.inference import familiarity
 from pipeline.models.catalogue import model_class
 from pipeline.priors import prior_class
 from pipeline.runs.folder import (
     BACKBONE,
+    FAMILIARITY,
     PIECES,
     PRIOR,
     RESTORE,
@@ -28,6 +30,7 @@ from pipeline.runs.folder import (
     VOCABULARY,
     WORD_VECTORS,
     Run,
+    is_part,
 )
 from pipeline.settings import ModelSettings, Recipe
 from pipeline.system.console import say
@@ -54,6 +57,8 @@ class FixedFiles:
         """Return what run.json records about them."""
         facts = self._write_vocabulary() | self._write_vectors()
         self._write_trained_on()
+        if not is_part(self._path):
+            self._write_familiarity()
         if self._model.image:
             self._write_backbone(resnet)
         return facts | (self._write_prior() if self._model.prior else {})
@@ -69,6 +74,7 @@ class FixedFiles:
             BACKBONE: (manifest.backbone_hash, lambda: self._write_backbone(resnet)),
             TEXT: (manifest.priors, self._write_prior),
             PRIOR: (manifest.priors, self._write_prior),
+            FAMILIARITY: (not is_part(run.path), self._write_familiarity),
         }
         for name, (expected, write) in writers.items():
             if expected and not _is_sound(run, name):
@@ -110,6 +116,16 @@ class FixedFiles:
     def _write_trained_on(self) -> None:
         seen = provenance.record(self._training.table, self._training.images)
         save_tensors(self._path / TRAINED_ON, seen)
+
+    def _write_familiarity(self) -> None:
+        encoder, sentences = familiarity.encoder_of(self._store.identity, self._model), None
+        if "sentences" in model_class(self._model.model).inputs:
+            sentences = Sentences(
+                *load_tensors(self._path / SENTENCES, RESTORE, True), self._device
+            )
+        familiarity.learn(
+            self._path, self._training, self._store, encoder, self._vocabulary, sentences
+        )
 
     def _write_backbone(self, resnet: Tensors | None) -> None:
         if weights := resnet or self._store.weights():
