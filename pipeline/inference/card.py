@@ -108,9 +108,8 @@ def _provenance(source: str, kind: str, revision: str | None, ask_hub: bool) -> 
 
 def _licence(card: Path | None) -> str | None:
     from huggingface_hub import metadata_load
-    from yaml import YAMLError
 
-    with suppress(OSError, ValueError, YAMLError):
+    with suppress(Exception):  # no card, or one that its YAML parser rejects
         stated = (card and metadata_load(card)) or {}
         if licence := stated.get("license_name") or stated.get("license"):
             return ", ".join(map(str, licence if isinstance(licence, list) else [licence]))

@@ -59,7 +59,7 @@ def unfamiliar(known: Tensors, examples: Examples, rows: NDArray) -> list[list[s
         texts, text_of = np.unique(examples.text_of[rows], return_inverse=True)
         words, lengths = examples.frozen.vocabulary.encode([examples.texts[at] for at in texts])
         found = _shares(words == 0, lengths)
-        if (sentences := examples._sentences) is not None:
+        if "mean" in gaussian and (sentences := examples._sentences) is not None:
             found += distances(sentences[texts].float(), gaussian)
         far[:, 1] = (found > gaussian["limit"]).numpy()[text_of]
     return [[kind for kind, is_far in zip(KINDS, row, strict=True) if is_far] for row in far]
@@ -106,11 +106,7 @@ def _learn_questions(
     asked: Questions, vocabulary: Vocabulary, read: Callable[[list[str]], Tensor] | None
 ) -> Tensors:
     common = pictures_asked(asked) >= COMMON
-    rows = torch.randperm(len(asked)).numpy()
-    if len(asked.texts) < 2 * COMMON:  # so few that their mean would give a rare one away
-        rows = rows[common[asked.text_of[rows]]]
-    if not len(rows := rows[:MOST_QUESTIONS]):
-        return {}
+    rows = torch.randperm(len(asked))[:MOST_QUESTIONS].numpy()
     # A word that was asked of one picture only would be new, had that picture been held out.
     words, lengths = vocabulary.encode(asked.texts)
     text_of_word = np.repeat(np.arange(len(lengths)), lengths)
@@ -119,14 +115,15 @@ def _learn_questions(
         for sign in (-1, 1)
     )
     held = _shares((first == last)[words], lengths)[asked.text_of[rows]]
-    texts, text_of = map(torch.from_numpy, np.unique(asked.text_of[rows], return_inverse=True))
+    texts, text_of = np.unique(asked.text_of[rows], return_inverse=True)
     gaussian, usual = Tensors(), 0.0
-    if read:
+    if read and (common[texts].any() or len(texts) >= 2 * COMMON):
         vectors = read([asked.texts[at] for at in texts]).float()
         fold_of = torch.from_numpy(asked.image_of[rows] % FOLDS)
-        gaussian, far = _cross_validated(vectors, text_of, fold_of)
+        public = torch.from_numpy(common[texts])
+        gaussian, far = _cross_validated(vectors, torch.from_numpy(text_of), fold_of, public)
         held += far
-        usual = max(distances(vectors[common[texts.numpy()]], gaussian).tolist(), default=0.0)
+        usual = max(distances(vectors[public], gaussian).tolist(), default=0.0)
     limit = _limit(held, QUESTION_QUANTILE).clamp_min(usual + QUESTION_MARGIN)
     return gaussian | {"limit": limit}
 
@@ -136,32 +133,43 @@ def _limit(held: Tensor, quantile: float) -> Tensor:
     return held.quantile(quantile) * (1 + SMALL / len(held))
 
 
-def _cross_validated(vectors: Tensor, vector_of: Tensor, fold_of: Tensor) -> tuple[Tensors, Tensor]:
-    """The Gaussian, and each example's distance from one that was fitted without its fold."""
+def _cross_validated(
+    vectors: Tensor, vector_of: Tensor, fold_of: Tensor, public: Tensor | None = None
+) -> tuple[Tensors, Tensor]:
+    """The Gaussian, and each example's distance from one that was fitted without its fold.
+
+    Only the vectors that `public` marks may be recognisable in it.
+    """
     vectors, kept = normalize(vectors), torch.arange(len(vectors))
+    if public is not None and len(vectors) < 2 * COMMON:  # less these, the mean would be the rest
+        kept = kept[public]
     while True:
         gaussian, leverage = _gaussian(vectors[kept])
-        if leverage.max() <= MOST_LEVERAGE:
+        is_safe = leverage <= MOST_LEVERAGE  # an axis would point at any other
+        if (is_safe := is_safe if public is None else is_safe | public[kept]).all():
             break
-        kept = kept[leverage <= MOST_LEVERAGE]  # an axis would point at such a vector
+        kept = kept[is_safe]
     held = torch.zeros(len(vector_of))
     for fold in fold_of.unique():
         seen = kept[torch.isin(kept, vector_of[fold_of != fold])]
-        without = _gaussian(vectors[seen])[0] if len(seen) else gaussian
+        without = _gaussian(vectors[seen], len(gaussian["axes"]))[0] if len(seen) else gaussian
         held[fold_of == fold] = distances(vectors[vector_of[fold_of == fold]], without)
     return gaussian, held
 
 
-def _gaussian(vectors: Tensor) -> tuple[Tensors, Tensor]:
+def _gaussian(vectors: Tensor, rank: int | None = None) -> tuple[Tensors, Tensor]:
     """Probabilistic PCA, and how much of the axes each vector makes, from 0 to 1.
 
     A full covariance of few vectors would span them all, and so give each away. This has far fewer
     axes than vectors.
     """
     (count, units), mean = vectors.shape, vectors.mean(0)
-    centred, rank = vectors - mean, min(MOST_AXES, count // VECTORS_PER_AXIS, units // 2)
-    u, s, v = torch.svd_lowrank(centred, max(rank, 1))
-    rank = min(rank, int((s > 1e-3).sum()))  # alike vectors span fewer axes
+    centred, most = vectors - mean, min(MOST_AXES, count // 4, units // 2)
+    u, s, v = torch.svd_lowrank(centred, max(most, 1))
+    if rank is None:  # a few pictures of a few kinds need an axis for each kind
+        shared = int((u.square().cumsum(1).amax(0) <= MOST_LEVERAGE / 2).sum())
+        rank = max(count // VECTORS_PER_AXIS, shared)
+    rank = min(rank, most, int((s > 1e-3).sum()))
     variances = s[:rank].square()
     rest = (centred.square().sum() - variances.sum()).clamp_min(0) / (units - rank)
     axes = v[:, :rank].T * (variances / (variances + rest)).sqrt()[:, None]

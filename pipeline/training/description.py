@@ -25,7 +25,7 @@ def describe_trained(path: Path, splits: Splits, device: torch.device) -> None:
             return
     with silenced():
         model = TrainedRun(run, device, trust_code=True)
-        done = held and evaluate_on(run, model, splits.data, held, [splits.store])
+        done = evaluate_on(run, model, splits.data, held, [splits.store]) if held else None
     write_card(model, splits.training, done)
 
 
