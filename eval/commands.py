@@ -8,7 +8,6 @@ import click
 from pipeline.cli import options
 from pipeline.cli.options import PATH, show
 from pipeline.system.places import DEFAULT_RUN
-from pipeline.system.shell import quoted
 
 stores = click.option(
     "--features",
@@ -22,7 +21,7 @@ stores = click.option(
 @options.split
 @click.option("--run", type=PATH, metavar="DIR|PACK", help=f"[default: {DEFAULT_RUN}]")
 @options.questions
-@options.answer_keys
+@options.reading
 @click.option(
     "--images",
     type=PATH,
@@ -39,6 +38,13 @@ stores = click.option(
     help="Where a run's answers go.  [default: RUN/results-SPLIT.json]",
 )
 @click.option(
+    "--details",
+    type=PATH,
+    metavar="FILE",
+    help="Write your rows with each prediction and score: .csv, .jsonl, .parquet or .xlsx.",
+)
+@options.by
+@click.option(
     "--rule",
     type=click.Choice(["2021", "2016", "exact", "consensus"]),
     help="How answers are scored: docs/scoring.md.  [default: the run's own, else the data's]",
@@ -53,7 +59,7 @@ def evaluate(as_json: bool, **given: Any) -> dict[str, Any]:
 
     \b
     Example:
-      pipeline eval --split val
+      pipeline eval --split test --by modality --details errors.xlsx
       pipeline eval --run model.vqa --images new/ --data new.csv
       pipeline eval --split val --results theirs.json --rule 2016
     """
@@ -63,21 +69,18 @@ def evaluate(as_json: bool, **given: Any) -> dict[str, Any]:
 
     result = pipeline.evaluate(**given)
     show(result, as_json, "" if as_json else as_table(result))
-    is_stored = not (given["results"] or given["images"] or Path(given["run"] or "").is_file())
-    if is_stored and result["overall"] is not None:
+    is_run = not (given["results"] or Path(given["run"] or "").is_file())
+    if is_run and result["overall"] is not None:
         say(f"Next: {_report_command(given)}")
     return result
 
 
 def _report_command(given: dict[str, Any]) -> str:
     """The one that reports on the same questions."""
-    words = ["pipeline", "report"]
-    questions = ("split", "data", "columns", "answer_keys", "skip_missing")
-    for name in ("run", *questions, "features", "trust_code"):
-        option, value = f"--{name.replace('_', '-')}", given[name]
-        for one in filter(None, value if isinstance(value, tuple | list) else [value]):
-            words += [option] if one is True else [option, str(one)]
-    return quoted(*words)
+    from pipeline.runs.record import command_line
+
+    own = ("results", "output", "details", "rule", "per_question", "device")
+    return command_line("report", {key: value for key, value in given.items() if key not in own})
 
 
 @click.command()
@@ -85,9 +88,16 @@ def _report_command(given: dict[str, Any]) -> str:
 @options.run(None)
 @options.split
 @options.questions
-@options.answer_keys
+@options.reading
 @stores
-@click.option("--images", type=PATH, metavar="DIR", help="The pictures, if they have moved.")
+@click.option(
+    "--images",
+    type=PATH,
+    multiple=True,
+    metavar="DIR",
+    help="The pictures, if they are new or have moved. Repeat it for several folders.",
+)
+@options.by
 @click.option("--output", type=PATH, metavar="FILE", help="[default: RUN/report.html]")
 @options.skip_missing
 @click.option("--skip-baseline", is_flag=True, help="Train no question-only model to compare with.")
@@ -100,7 +110,7 @@ def report(runs: tuple[Path, ...], run: Path | None, as_json: bool, **given: Any
     \b
     Example:
       pipeline report
-      pipeline report runs/default runs/small-k
+      pipeline report runs/default runs/small-k --split test --by modality
     """
     from eval.scoring import report_lines
     from pipeline.report import api

@@ -31,10 +31,13 @@ class Dataset(torch.utils.data.Dataset):
         columns: str | Mapping[str, str] | None = None,
         skip_missing: bool = False,
         answer_keys: str | None = None,
+        splits: str | Mapping[str, Any] | None = None,
+        answer_map: Any = None,
     ) -> None:
         self.store = features if isinstance(features, FeatureStore) else FeatureStore(features)
         with saved_rows(data, columns, pictures=False) as rows:
-            found = find_data(rows.data, self.store.folders(), columns, answer_keys)
+            folders = self.store.folders()
+            found = find_data(rows.data, folders, columns, answer_keys, None, splits, answer_map)
             if split in ("train", "val"):
                 division = Division(skip_missing=skip_missing)
                 located = Splits(found, self.store, ["train"], division).read(split)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import pipeline
+from pipeline.data.options import DataOptions
 from pipeline.errors import PipelineError
 from pipeline.extraction.request import Request, checked
 from pipeline.inference.evaluation import Evaluation, evaluate_on
@@ -25,7 +26,7 @@ from pipeline.training.defaults import unused, unused_in_attention
 from pipeline.training.distributed import Ranks
 from pipeline.training.finetune import check_tuning, tuning_job
 from pipeline.training.start import Job
-from pipeline.training.train import DataOptions, check_job, train_job, training_job
+from pipeline.training.train import check_job, train_job, training_job
 from train.ablation_table import Row
 from train.variants import Variant
 

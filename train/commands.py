@@ -20,7 +20,7 @@ seed = click.option("--seed", type=int, help="[default: 0]")
 folds = click.option("--folds", type=click.IntRange(2), metavar="K", help="Cross-validate.")
 training = options.together(
     options.questions,
-    options.answer_keys,
+    options.reading,
     options.skip_missing,
     options.preset,
     click.option("--config", type=options.PATH, metavar="FILE.toml", help="A file of settings."),
@@ -89,6 +89,8 @@ def _outcome(result: dict[str, Any]) -> str:
     best = result["epochs"][result["best_epoch"] - 1]
     text = f"{result['run']}: kept epoch {best['epoch']} of {len(result['epochs'])}"
     text += "." if best["val_accuracy"] is None else f", val accuracy {best['val_accuracy']:.2f}."
+    if result["answer_map"]:
+        text += f" Answers are merged by {result['answer_map']}."
     if result["left_out"]:
         text += f" {result['left_out']:,} questions were left out for missing pictures."
     for key, cause in CAUSES.items():
@@ -133,7 +135,9 @@ def ablate(
     runs: Path,
     data: tuple[str, ...],
     columns: str | None,
+    splits: str | None,
     answer_keys: str | None,
+    answer_map: Path | None,
     skip_missing: bool,
     preset: str | None,
     config: Path | None,
@@ -158,14 +162,14 @@ def ablate(
     variants = load_table(table, preset, gather(None, config, settings, **named), features)
     files = [runs / f"{Path(table).stem}.{kind}" for kind in ("csv", "png")]
 
-    from pipeline.training.train import DataOptions
+    from pipeline.data.options import DataOptions
     from train import ablation_table
     from train.ablation import Ablation
 
     for file in files:
         if not ablation_table.is_earlier_output(file):
             check_output(file, "an ablation", "--runs")
-    questions = DataOptions(data, columns, skip_missing, answer_keys)
+    questions = DataOptions(data, columns, skip_missing, answer_keys, splits, answer_map)
     rows = Ablation(runs, questions, images, split or "val", seeds, device).run(variants)
     for file, write in zip(
         files, (ablation_table.write_csv, ablation_table.write_plot), strict=True

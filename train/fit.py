@@ -21,12 +21,18 @@ from train.commands import assignments, folds, seed
     help="Read at any depth. Repeat it for several folders.",
 )
 @options.questions
-@options.answer_keys
+@options.reading
 @options.run()
 @click.option(
     "--best", is_flag=True, help="Add BLIP: more accurate on photos, and four times slower."
 )
 @seed
+@click.option(
+    "--seeds",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Train N times, and give the mean and spread. The model is the first.",
+)
 @folds
 @options.skip_missing
 @click.option(
@@ -62,12 +68,16 @@ def fit(as_json: bool, **given: Any) -> dict[str, Any]:
     options.show(result, as_json, "" if as_json else _table(result))
     run = options.unless_default("--run", given["run"])
     split = " --split test" if "test" in result["splits"] else ""
-    say(f"Next: pipeline eval{split}{run}\n  or: pipeline serve{run}")
+    if steps := "".join(f"\n  - {step}" for step in result["advice"]):
+        say(f"\nThe picture adds nothing that can be shown, so do not use this model yet.{steps}")
+    else:
+        say(f"Next: pipeline eval{split}{run}\n  or: pipeline serve{run}")
     return result
 
 
 def _table(result: dict[str, Any]) -> str:
-    from pipeline.scoring.accuracy import left_out_notes, rule_in_words
+    from pipeline.scoring.accuracy import left_out_notes, scored_by
+    from pipeline.scoring.intervals import seeds_in_words
     from pipeline.training.folds import folds_table
 
     gain, lines = result["gain"], [f"\n{'Candidate':<26}{'on val':>7}  kept"]
@@ -78,11 +88,12 @@ def _table(result: dict[str, Any]) -> str:
         lines += ["", folds_table(result)]
     lines += [
         f"\nOn {result['questions']:,} questions of '{result['split']}', scored by "
-        f"{rule_in_words(result['rule'])}:",
+        f"{scored_by(result)}:",
         f"{'  the model':<26}{result['overall']:7.2f}",
         f"{'  the question alone':<26}{result['question_only']:7.2f}",
         f"{'  what the picture adds':<26}{gain['mean']:+7.2f}  "
         f"(95% interval {gain['low']:+.2f} to {gain['high']:+.2f})",
+        *([f"  On val, {seeds_in_words(result['seeds'])}"] if "seeds" in result else []),
         *left_out_notes(result),
         *(f"WARNING: {warning}" for warning in result["warnings"]),
         f"\nThe model is in {result['run']}, and its report is {result['report']}.",

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from eval.asking import loaded, typed_choices
-from eval.prediction import writers
-from eval.prediction.inputs import EveryPicture, Pictures, Table, table_path
+from eval.prediction.inputs import EveryPicture, Table
 from eval.prediction.journal import Journal, Task, journal_for
+from pipeline.data.options import DataOptions
 from pipeline.data.pictures import Folders
-from pipeline.data.selection import reads_as_earlier
 from pipeline.errors import PipelineError
 from pipeline.inference.arguments import checked
 from pipeline.inference.explanation import Outcome
@@ -21,6 +20,7 @@ from pipeline.inference.predictor import TrainedRun
 from pipeline.pictures.decoding import Job
 from pipeline.pictures.sources import file_stamp
 from pipeline.runs.manifest import encode
+from pipeline.scoring import writers
 from pipeline.system.console import Progress, say
 from pipeline.system.hashes import json_hash
 from pipeline.system.outputs import check_output, writing
@@ -44,18 +44,16 @@ def predict_table(
 ) -> dict[str, Any]:
     """Return what `--json` prints."""
     questions, listed = [checked(text).text for text in questions], typed_choices(choices)
-    source = table_path(data, columns) if data else None
-    _check_output(output, source)
-    model, folders = loaded(run, min_confidence, trust_code, device), Folders(images)
-    listing = folders.listing()
+    model, pictures = loaded(run, min_confidence, trust_code, device), Folders(images)
     model.specs  # noqa: B018 (it refuses a run that cannot see pictures)
-    remembered, pictures = model.saved.first.manifest.columns, Pictures(listing, folders.path)
-    earlier = source is not None and reads_as_earlier(model.saved.first, source)
     rows = (
-        Table(source, columns, remembered, earlier) if source else EveryPicture(listing, questions)
+        Table(model.saved.first, DataOptions(data, columns), pictures)
+        if data
+        else EveryPicture(pictures.listing(), questions)
     )
+    _check_output(output, source := rows.path)
     cells = partial(Outcome.as_row, min_confidence=min_confidence, calibrated=model.calibrated)
-    names = _output_names(rows.names, [*cells(Outcome())])
+    names = writers.output_names(rows.names, [*cells(Outcome())])
     writers.check_size(output, len(rows), names)
     with journal_for(output) as journal:
         numbers, count = journal.plan(
@@ -63,7 +61,8 @@ def predict_table(
         )
         if kept := journal.kept():
             say(f"Continuing: {kept:,} of {len(rows):,} rows were answered before.")
-        jobs = [Job(pictures.names[number], pictures.sources[number]) for number in numbers]
+        files = list(pictures.files.items())
+        jobs = [Job(*files[number]) for number in numbers]
         _answer(model, journal, jobs, count)
         check_output(output, SUBJECT)  # hours may have passed
         with writing(output, SUBJECT) as scratch:
@@ -82,20 +81,6 @@ def _check_output(output: Path, source: Path | None) -> None:
     writers.check_name(output)
 
 
-def _output_names(own: Sequence[str], added: Sequence[str]) -> list[str]:
-    """Other commands find our columns by name, so a namesake of the user's gives way."""
-    names, taken = [], {name.casefold() for name in own}
-    for name in own:
-        new = name
-        if name.casefold() in added:
-            while new.casefold() in taken:
-                new = f"input_{new}"
-            taken.add(new.casefold())
-            say(f"The table's own column '{name}' is kept as '{new}'.")
-        names.append(new)
-    return [*names, *added]
-
-
 def _fingerprint(model: TrainedRun) -> str:
     """It changes whenever the run's answers may have."""
     members = [[encode(run.manifest), run.vocabulary()] for run in model.members]
@@ -106,24 +91,23 @@ def _fingerprint(model: TrainedRun) -> str:
 
 
 def _questions(
-    rows: Table | EveryPicture, pictures: Pictures, usual: list[str], run: str, output: Path
+    rows: Table | EveryPicture, pictures: Folders, usual: list[str], run: str, output: Path
 ) -> Iterator[Task | str]:
     """Each row's question, or why it cannot be asked."""
+    numbers = {name: number for number, name in enumerate(pictures.files)}  # as they are best read
     for row in rows:
         writers.check_cells(output, row.number, row.cells.values())
-        if row.error:
-            yield f"{row.error[0].upper()}{row.error[1:].rstrip('.')}."
-        elif isinstance(found := pictures.find(row.image, rows.split_of(row)), str):
-            yield found
-        else:
-            try:
-                question = checked(row.question, row.choices or usual)
-            except PipelineError as error:
-                yield str(error)
-                continue
-            source = pictures.sources[found]
-            decides = ascii([run, source, file_stamp(source.path), question])
-            yield Task(hashlib.blake2b(decides.encode(), digest_size=16).digest(), found, question)
+        try:
+            if row.error:
+                raise PipelineError(f"{row.error[0].upper()}{row.error[1:].rstrip('.')}.")
+            name, question = rows.picture(row), checked(row.question, row.choices or usual)
+        except PipelineError as error:
+            yield str(error)
+            continue
+        source = pictures.files[name]
+        decides = ascii([run, source, file_stamp(source.path), question])
+        key = hashlib.blake2b(decides.encode(), digest_size=16).digest()
+        yield Task(key, numbers[name], question)
 
 
 def _answer(model: TrainedRun, journal: Journal, pictures: Sequence[Job], count: int) -> None:

@@ -7,17 +7,15 @@ import click
 from pipeline.cli import options
 from pipeline.errors import examples
 
-FIRST_ROWS = 3
+FIRST_ROWS, SHOWN = 3, 30
 
 
 @click.command()
 @options.questions
-@options.answer_keys
+@options.reading
 @options.as_json
-def data(
-    data: tuple[str, ...], columns: str | None, answer_keys: str | None, as_json: bool
-) -> dict[str, Any]:
-    """Show how the question files are read: splits, counts, columns and first rows.
+def data(as_json: bool, **given: Any) -> dict[str, Any]:
+    """Show how the question files are read: splits, counts, first rows and odd spellings.
 
     \b
     Example:
@@ -27,7 +25,7 @@ def data(
     from pipeline.questions.discovery import find_data
     from pipeline.questions.overview import overview
 
-    result = overview(find_data(data, (), columns, answer_keys), FIRST_ROWS)
+    result = overview(find_data(**given), FIRST_ROWS)
     return options.show(result, as_json, _as_text(result))
 
 
@@ -48,6 +46,16 @@ def _as_text(result: dict[str, Any]) -> str:
             choices = f"  (of {examples(row['choices'])})" * bool(row["choices"])
             said = f"{row['image']} | {row['question']} | {examples(row['answers'], 4)}{choices}"
             lines += ["  " + "".join(c if c.isprintable() else " " for c in said)]
+    if groups := result["similar_answers"]:
+        lines += ["Answers that look alike, with their counts. --answer-map can merge them:"]
+        for group in groups[:SHOWN]:
+            lines += ["  " + " | ".join(f"{answer} ({n:,})" for answer, n in group.items())]
+        lines += [f"  and {len(groups) - SHOWN:,} more, which --json lists"] * (len(groups) > SHOWN)
+    if single := result["single_answers"]:
+        shown = " | ".join(answer[:60] for answer in single[:SHOWN])
+        lines += [
+            f"Answers that occur once ({len(single):,}): {shown}" + " …" * (len(single) > SHOWN)
+        ]
     if result["answer_keys"]:
         lines += [f"Answers beside choices are read as --answer-keys {result['answer_keys']}."]
     if result["passed_over"]:

@@ -45,10 +45,26 @@ trust_code = click.option(
     "--trust-code", is_flag=True, help="Import the model that someone else's run names."
 )
 preset = click.option("--preset", metavar="NAME", help="A row of a paper's table: docs/papers.md.")
-answer_keys = click.option(
-    "--answer-keys",
-    type=click.Choice(["letters", "from-0", "from-1", "text"]),
-    help="What the answers beside choices are.  [default: the run's; else the one way that fits]",
+reading = together(
+    click.option(
+        "--splits",
+        metavar="train=A+B,...",
+        help="Which values of the split column make each split.  [default: the run's]",
+    ),
+    click.option(
+        "--answer-keys",
+        type=click.Choice(["letters", "from-0", "from-1", "text"]),
+        help="What the answers beside choices are.  [default: the run's; else the way that fits]",
+    ),
+    click.option(
+        "--answer-map",
+        type=PATH,
+        metavar="FILE",
+        help="Two columns: a spelling, and the answer that it means.  [default: the run's]",
+    ),
+)
+by = click.option(
+    "--by", multiple=True, metavar="COLUMN", help="Score each value of this column. Repeatable."
 )
 questions = together(
     click.option(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -79,16 +80,28 @@ class Folders:
         passed_over = [name for one in self._listings for name in one.passed_over]
         return Listing(self._root, self.files, failed, passed_over, self._scanned)
 
+    @cached_property
+    def _by_name(self) -> ImageMatcher:
+        return ImageMatcher({name: (name, printable(self._root)) for name in self.files})
+
+    def match(self, reference: str, split: str | None) -> str | None:
+        """As `matcher`, but the pictures are read only once their names leave one in doubt."""
+        if not self.index:
+            with suppress(PipelineError):
+                if not reference.startswith(CONTENT):
+                    return self._by_name.match(reference, split)
+            self.identify({})
+        return self.matcher.match(reference, split)
+
     def keep_asked(self, data: DataSet, splits: Iterable[str]) -> None:
         """Forget the pictures that no question asks about, if they are the majority."""
-        origin = printable(self._root)
-        matcher, asked = ImageMatcher({name: (name, origin) for name in self.files}), set()
+        asked = set()
         try:
             for split in splits:
                 references = distinct(data.read(split).table["image"])[0]
                 if any(reference.startswith(CONTENT) for reference in references):
                     return
-                asked |= {matcher.match(reference, split) for reference in references}
+                asked |= {self._by_name.match(reference, split) for reference in references}
         except PipelineError:  # a split cannot be read, or only contents can tell names apart
             return
         if 2 * len(asked) < len(self.files):

@@ -1,38 +1,30 @@
 """Which questions a run is to be scored on: its own, or another file's."""
 
-from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from pipeline.data import provenance
+from pipeline.data.options import DataOptions
 from pipeline.data.pictures import Pictures
 from pipeline.data.splits import FOLD, Located, Splits
 from pipeline.errors import PipelineError
 from pipeline.questions.choices import EARLIER
 from pipeline.questions.dataset import DataSet
-from pipeline.questions.discovery import find_data
 from pipeline.questions.formats.memory import are_same_rows
-from pipeline.runs.folder import TRAINED_ON, Run, Saved, SavedModel
+from pipeline.runs.folder import TRAINED_ON, Run, SavedModel
 from pipeline.runs.manifest import Link
 from pipeline.system.console import say, silenced
 
 
 def chosen_split(
-    run: SavedModel[Run],
-    store: Pictures,
-    split: str | None,
-    data: Any,
-    columns: str | Mapping[str, str] | None,
-    skip_missing: bool,
-    answer_keys: str | None = None,
+    run: SavedModel[Run], store: Pictures, split: str | None, options: DataOptions
 ) -> tuple[DataSet, Located, bool]:
     """The data set, the split, and whether they are the run's own."""
-    manifest = run.first.manifest
-    found = find_questions(run.first, store, data or run.first.data, columns, answer_keys)
-    skip_missing = skip_missing or manifest.division.skip_missing
+    manifest, data = run.first.manifest, options.data
+    found = options.find(run.first, store.folders())
+    skip_missing = options.skip_missing or manifest.division.skip_missing
     if data and not _is_own(run, store, found):
         if found.remembered == EARLIER:  # only its own tables are read as they then were
             found = found.read_afresh()
@@ -63,37 +55,20 @@ def _check_same_pictures(run: SavedModel[Run], splits: Splits[Any], held: Locate
         )
 
 
-def find_questions(
-    run: Saved, store: Pictures, data: Any, columns: Any, keys: str | None = None
-) -> DataSet:
-    """The run remembers its columns. Another file need not have them."""
-    remembered = run.manifest.answer_keys
-    if not columns and run.manifest.columns:
-        with suppress(PipelineError), silenced():
-            found = find_data(data, store.folders(), run.manifest.columns, keys, remembered)
-            for source in found.sources:
-                found.fields(source)
-            return found
-    return find_data(data, store.folders(), columns, keys, remembered)
-
-
-def reads_as_earlier(run: Saved, path: Path) -> bool:
-    """Whether the file is of the data set that a run of formats 1 to 3 was trained on."""
-    has = run.manifest
-    if has.answer_keys == EARLIER and has.data:
-        given = [(split, link.follow(run.path)) for split, link in has.data]
-        with suppress(PipelineError), silenced():
-            sources = find_data(given, (), has.columns, remembered=EARLIER).sources
-            return any(source.path.samefile(path) for source in sources)
-    return False
-
-
 def _is_own(run: SavedModel[Run], store: Pictures, found: DataSet) -> bool:
     """Whether it has the files that the run was trained on, wherever they now lie."""
     if run.first.data and not _has_moved(run):
         with suppress(PipelineError), silenced():
-            own = find_questions(run.first, store, run.first.data, None).anchor
-            return own.samefile(found.anchor) or are_same_rows(own, found.anchor)
+            own = DataOptions().find(run.first, store.folders())
+            first = min(own.sources, key=lambda source: source.path != own.anchor)
+            return all(
+                any(
+                    s.path.samefile(ours.path) or are_same_rows(ours.path, s.path)
+                    for s in found.sources
+                )
+                for ours in own.sources
+                if ours.split in (first.split, "")
+            )
     manifest = run.first.manifest
     with suppress(PipelineError), silenced():
         splits = Splits(found, store, manifest.recipe.splits, manifest.division)

@@ -3,12 +3,14 @@
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pipeline.data.options import DataOptions
 from pipeline.data.pictures import Folders
 from pipeline.data.splits import FOLD, Located
 from pipeline.encoders.defaults import BLIP, SIGLIP
@@ -23,10 +25,12 @@ from pipeline.inference.evaluation import Evaluation, evaluate_on, stores_for
 from pipeline.inference.predictor import TrainedRun
 from pipeline.questions.formats.memory import saved_rows
 from pipeline.report.api import write_report
+from pipeline.report.words import advice
 from pipeline.runs.folder import CANDIDATES, open_run
+from pipeline.runs.record import command_line, keep_record
 from pipeline.scoring.accuracy import summarize
 from pipeline.scoring.intervals import paired_difference
-from pipeline.settings import gather
+from pipeline.settings import Asked, gather
 from pipeline.store.reader import FeatureStore
 from pipeline.system.console import say, silenced
 from pipeline.system.devices import borrowed, claim_device
@@ -35,7 +39,6 @@ from pipeline.system.places import DEFAULT_RUN
 from pipeline.training.baseline import QUESTION_ONLY
 from pipeline.training.distributed import Ranks
 from pipeline.training.folds import Scores, fold_path, pooled, pooled_units
-from pipeline.training.train import DataOptions
 
 PathLike = str | os.PathLike[str]
 
@@ -46,9 +49,12 @@ def fit(
     data: Any = None,
     columns: str | Mapping[str, str] | None = None,
     answer_keys: str | None = None,
+    splits: str | Mapping[str, Any] | None = None,
+    answer_map: PathLike | Mapping[str, str] | None = None,
     run: PathLike = DEFAULT_RUN,
     best: bool = False,
     seed: int | None = None,
+    seeds: int | None = None,
     folds: int | None = None,
     skip_missing: bool = False,
     weights: PathLike | None = None,
@@ -62,6 +68,9 @@ def fit(
 
     Returns what `--json` prints.
     """
+    command = command_line("fit", locals())
+    if seeds is not None and seeds < 1:
+        raise PipelineError(f"`seeds` is how many times to train, so it cannot be {seeds}.")
     began, path, asked = time.monotonic(), Path(run), gather(None, None, settings, seed=seed)
     span = checked({"range": range, "precision": precision}).get("range")
     check_request(path, asked)
@@ -76,7 +85,7 @@ def fit(
         if not (folders := addresses(images or rows.pictures)):
             raise PipelineError("Give images= the pictures' folder: data= holds no pictures.")
         pictures = Folders(folders)
-        options = DataOptions(rows.data, columns, skip_missing, answer_keys)
+        options = DataOptions(rows.data, columns, skip_missing, answer_keys, splits, answer_map)
         found = options.find(remembered, pictures.folders())
         wanted = [
             Encoding(
@@ -95,7 +104,10 @@ def fit(
         count = partial(count_questions, path, asked, found, pictures, skip_missing, folds)
         questions, ranks = count(), Ranks(claim_device(device))
         with locked(path):
-            work, sentences = questions * (1 + (folds or 0)), asked.model.sentence_encoder
+            work, sentences = (
+                questions * ((seeds or 1) + (folds or 0)),
+                asked.model.sentence_encoder,
+            )
             announce(wanted, len(pictures.files), questions, work, sentences, ranks.device)
             opened, readable = dict[str, FeatureStore](), len(pictures.images)
             for encoding in wanted:
@@ -103,29 +115,53 @@ def fit(
                 if len(pictures.images) < readable:  # some damage shows only in decoding
                     count()
             fitting = Fitting(path, asked, found, opened, skip_missing, ranks)
-            result = _fit(fitting)
-            if folds is not None:
-                result |= _cross_validate(fitting, folds) | {"val": result["overall"]}
+            result, done, alone = _fit(fitting)
+            keep_record(path, command)  # what it had of seeds and folds may be out of date
+            others = _other_seeds(fitting, seeds or 1)
+            crossed = None if folds is None else _cross_validate(fitting, folds)
+            keep_record(path, command, seeds=others, folds=crossed)
+            page = write_report([done], alone)
+            result |= {
+                key: page[key] for key in ("report", "seeds", "advice", "warnings") if key in page
+            }
+            if crossed is not None:
+                result.pop("unmerged", None)
+                result |= crossed | {"val": result["overall"]}
+                result["advice"] = advice(result["gain"], True, BLIP in opened)
     return result | {"splits": found.splits, "seconds": time.monotonic() - began}
 
 
-def _fit(fitting: Fitting) -> dict[str, Any]:
+def _fit(fitting: Fitting) -> tuple[dict[str, Any], Evaluation, Evaluation]:
     candidates = fitting.run()
     done, alone = _evaluations(fitting, fitting.splits.read(fitting.held.split.name))
     gain = paired_difference(done.scores, alone.scores, done.units)
     summary = summarize(done.split, done.answers, done.rule)
-    return {
-        "run": str(fitting.path),
-        "split": done.split.name,
-        **{key: summary[key] for key in ("overall", "questions", "rule")},
-        "question_only": alone.overall,
-        "gain": gain._asdict(),
-        "left_out": done.located.skipped,
-        **done.split.omissions,
-        "warnings": done.warnings,
-        "candidates": candidates,
-        "report": write_report([done], alone, None, None)["report"],
-    }
+    return (
+        {
+            "run": str(fitting.path),
+            "split": done.split.name,
+            **{key: value for key, value in summary.items() if not key.startswith("per")},
+            "question_only": alone.overall,
+            "gain": gain._asdict(),
+            "left_out": done.located.skipped,
+            **done.split.omissions,
+            "warnings": done.warnings,
+            "candidates": candidates,
+        },
+        done,
+        alone,
+    )
+
+
+def _other_seeds(first: Fitting, count: int) -> list[str]:
+    """The whole of `fit` again with each of the next seeds. Returns their folders' names."""
+    names = []
+    for number in range(1, count):
+        say(f"\nSeed {number + 1} of {count}")
+        names.append(f"seed-{(seed := first.asked.recipe.seed + number)}")
+        fitting = first.on_fold(first.path / names[-1], first.fold)
+        replace(fitting, asked=first.asked | Asked({"seed": seed})).run()
+    return names
 
 
 def _evaluations(fitting: Fitting, located: Located) -> tuple[Evaluation, Evaluation]:

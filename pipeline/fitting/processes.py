@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import torch
 
+from pipeline.questions.answer_map import AnswerMap
 from pipeline.questions.discovery import find_data
 from pipeline.runs.stores import FittedStore, fitted_pictures
 from pipeline.settings import Asked
@@ -34,6 +35,8 @@ class Order(NamedTuple):
     data: list[tuple[str, Path]]
     columns: dict[str, str]
     answer_keys: str | None
+    split_values: dict[str, str]
+    answer_map: AnswerMap | None
     skip_missing: bool
     fold: tuple[int, int]
 
@@ -44,6 +47,8 @@ class Order(NamedTuple):
             list(data.given),
             data.columns,
             data.answer_keys,
+            data.split_values,
+            data.answer_map,
             by.skip_missing,
             (by.fold, by.folds),
         )
@@ -71,9 +76,10 @@ def work() -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
     ranks = Ranks(claim_device("cpu"))
-    for path, asked, address, given, columns, keys, *division in orders:
+    for path, asked, address, given, columns, keys, split_values, answer_map, *division in orders:
         store = FittedStore(address, index=fitted_pictures(path.parents[1]))
-        data = find_data(given, store.folders(), columns, remembered=keys)
+        data = find_data(given, store.folders(), columns, remembered=keys, answer_map=answer_map)
+        data.split_values = split_values
         train_job(job_on(path, asked, data, store, *division), ranks)
 
 

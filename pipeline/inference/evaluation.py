@@ -1,7 +1,7 @@
 """A run's answers to a split, for `eval`, `report`, `ablate`, `fit` and the folds."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,16 +12,18 @@ from numpy.typing import NDArray
 from pipeline.data import provenance
 from pipeline.data.examples import Examples, cache_folders
 from pipeline.data.images import Images
+from pipeline.data.options import DataOptions
 from pipeline.data.pictures import Pictures
 from pipeline.data.selection import chosen_split
 from pipeline.data.splits import Located
 from pipeline.encoders.spec import Extraction, mismatch
-from pipeline.errors import MissingPicturesError, PipelineError, examples
+from pipeline.errors import PipelineError, examples
 from pipeline.inference.answering import answer_texts, predict
 from pipeline.inference.predictor import TrainedRun
 from pipeline.priors import prior_class
+from pipeline.questions.answers import answer_class
 from pipeline.questions.dataset import DataSet
-from pipeline.questions.table import Split, distinct
+from pipeline.questions.table import Split, distinct, flat_answers
 from pipeline.runs.folder import TRAINED_ON, Run, SavedModel, is_finished
 from pipeline.runs.manifest import Manifest
 from pipeline.runs.weights import check_store
@@ -45,6 +47,8 @@ class Answered:
     confidence: NDArray
     overlap: provenance.Overlap | None  # a pack keeps no trace of what it was trained on
     warnings: list[str]
+    run: SavedModel[Any]
+    pictures: Pictures = field(kw_only=True)
 
     @property
     def split(self) -> Split:
@@ -69,12 +73,39 @@ class Answered:
         alone = np.array([not group for group in groups])[group_of]
         return np.where(alone, len(groups) + self.located.images.of_question, group_of)
 
+    def columns(self, rule: str | None = None) -> dict[str, list[Any]]:
+        """What `eval --details` adds to the user's rows. The first are `predict`'s."""
+        blank, figures = (
+            [None] * len(self.split),
+            np.round(self.confidence.astype(float), 6).tolist(),
+        )
+        found = {
+            "prediction": self.answers,
+            "confidence": figures,
+            "score": blank,
+            "answer_was_trained": blank,
+        }
+        if self.split.answered:
+            scores = question_scores(self.split, self.answers, rule or self.rule)
+            answers, owner = flat_answers(self.split.table)
+            known, answer_map = self.model.vocabulary.answers, self.split.answer_map
+            classes = {
+                answer_class(a) for a in [*known, *(answer_map.apply(known) if answer_map else ())]
+            }
+            is_known = [answer_class(answer) in classes for answer in answers.to_pylist()]
+            found["score"] = np.round(100 * scores, 2).tolist()
+            found["answer_was_trained"] = (np.bincount(owner, is_known) > 0).tolist()
+        return (
+            found
+            if self.model.calibrated
+            else found | {"confidence": blank, "probability": figures}
+        )
+
 
 @dataclass(frozen=True)
 class Evaluation(Answered):
     """From a run's stored features, which can be asked again."""
 
-    run: SavedModel[Run]
     stores: list[FeatureStore]  # each member's
     inputs: list[Examples]
 
@@ -132,36 +163,15 @@ def inputs_on(
 def evaluate_run(
     run: SavedModel[Run],
     split: str | None,
-    data: Any,
+    options: DataOptions | None,
     features: str | Sequence[str] | None,
     device: torch.device,
-    columns: str | Mapping[str, str] | None = None,
-    skip_missing: bool = False,
     trust_code: bool = False,
-    answer_keys: str | None = None,
 ) -> Evaluation:
-    """Without a `split`: the file that `data` names, whole; or else val."""
+    """Without a `split`: the file that the options name, whole; or else val."""
     model, stores = TrainedRun(run, device, trust_code), open_stores(run, features)
-    try:
-        found, located, is_own = chosen_split(
-            run, stores[0], split, data, columns, skip_missing, answer_keys
-        )
-    except MissingPicturesError as error:
-        error.mend = _extracting(run) or error.mend
-        raise
+    found, located, is_own = chosen_split(run, stores[0], split, options or DataOptions())
     return evaluate_on(run, model, found, located, stores, is_own)
-
-
-def _extracting(run: SavedModel[Run]) -> str | None:
-    """A plain `extract` would use another encoder than the run's."""
-    if not isinstance(run.first.manifest.identity, Extraction):
-        return "Import their features into the store"
-    by_store = {member.store: member.path for member in run.members if member.manifest.model.image}
-    paths = {f"new-{n}.zarr": path for n, path in enumerate(by_store.values(), 1)}
-    commands = [quoted("--like", path, "--features", store) for store, path in paths.items()]
-    steps = " and ".join(f"`pipeline extract --images DIR {command}`" for command in commands)
-    options = " ".join(f"--features {store}" for store in paths)
-    return steps and f"Run {steps} on the folder with all the pictures, and add {options}"
 
 
 def evaluate_on(
@@ -177,7 +187,7 @@ def evaluate_on(
     found = predict(model.ensemble, inputs, model.device)
     answers = answer_texts(inputs[0], found.best)
     parts = (located, answers, found.confidence, overlap, warnings)
-    return Evaluation(model, data, is_own, *parts, run, stores, inputs)
+    return Evaluation(model, data, is_own, *parts, run, stores, inputs, pictures=stores[0])
 
 
 def cautions(

@@ -1,63 +1,91 @@
-"""Scoring a run or a pack on pictures themselves, with no store."""
+"""Scoring a run or a pack on any pictures: from stored features if it has them all, else anew."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from pipeline.data.pictures import Folders
-from pipeline.data.selection import chosen_split, find_questions
+from pipeline.data.options import DataOptions
+from pipeline.data.pictures import Folders, Pictures
+from pipeline.data.selection import chosen_split
 from pipeline.data.splits import Located
 from pipeline.errors import MissingPicturesError, PipelineError, examples
-from pipeline.inference.evaluation import Answered, cautions
-from pipeline.inference.predictor import TrainedRun, load_run
+from pipeline.inference.evaluation import Answered, cautions, evaluate_on, stores_for
+from pipeline.inference.predictor import TrainedRun
 from pipeline.pictures.decoding import Job
-from pipeline.runs.folder import Run, SavedModel, open_run
+from pipeline.pictures.sources import source_of
+from pipeline.questions.dataset import DataSet
+from pipeline.runs.folder import Run, SavedModel
 from pipeline.runs.pack import LOST_WORDS, Packed
 from pipeline.store.origins import Entry
+from pipeline.store.reader import FeatureStore
 from pipeline.system.console import Progress, say, silenced
 
 
-def evaluate_pictures(
-    path: Path,
-    images: Sequence[str],
-    split: str | None,
-    data: Any,
-    device: torch.device,
-    columns: str | Mapping[str, str] | None,
-    skip_missing: bool,
-    trust_code: bool,
-    answer_keys: str | None = None,
-) -> Answered:
-    run = None if path.is_file() else open_run(path)
-    model, pictures = load_run(path, str(device), trust_code), Folders(images)
+def locate_in(
+    pictures: Folders, model: TrainedRun, split: str | None, options: DataOptions
+) -> tuple[DataSet, Located, bool]:
+    """As `chosen_split`, among pictures that have yet to be read."""
+    saved: SavedModel[Any] = model.saved
     rules = model.specs[0].pixel_rules
     try:
-        if run is None:
-            found = find_questions(model.saved.first, pictures, data, columns, answer_keys)
-            chosen, is_own = found.choose(split), False
-            pictures.keep_asked(found, [chosen.name])
-            pictures.identify({}, rules)
-            located = Located.find(chosen, pictures, skip_missing)
-            say("A pack has no record of its training questions. Make sure that these are others.")
-        else:
-            pictures.identify(_known(run), rules)
-            found, located, is_own = chosen_split(
-                run, pictures, split, data, columns, skip_missing, answer_keys
-            )
-            skip_missing = skip_missing or run.first.manifest.division.skip_missing
+        if isinstance(saved.first, Run):
+            pictures.identify(_known(saved), rules)
+            return chosen_split(saved, pictures, split, options)
+        found = options.find(saved.first, pictures.folders())
+        chosen = found.choose(split)
+        pictures.keep_asked(found, [chosen.name])
+        pictures.identify({}, rules)
+        say("A pack has no record of its training questions. Make sure that these are others.")
+        return found, Located.find(chosen, pictures, options.skip_missing), False
     except MissingPicturesError as error:
         error.mend = "Give --images once for each of their folders"
         raise
+
+
+def answer_located(
+    model: TrainedRun,
+    data: DataSet,
+    located: Located,
+    is_own: bool,
+    pictures: Pictures,
+    features: Sequence[str] = (),
+    skip_missing: bool = False,
+) -> Answered:
+    """`features` are stores to look in besides the run's own."""
+    saved: SavedModel[Any] = model.saved
+    run = saved if isinstance(saved.first, Run) else None
+    if run and (stores := _stores_with(located, pictures, run, features)):
+        return evaluate_on(run, model, data, located, stores, is_own)
+    skip_missing |= saved.first.manifest.division.skip_missing
     located, answers, confidence = _answer(model, located, pictures, skip_missing)
     overlap, warnings = cautions(run, model, located, pictures)
-    if any(isinstance(saved, Packed) and saved.has_lost_words for saved in model.members):
-        warnings.append(f"{path} {LOST_WORDS}")
-    return Answered(model, found, is_own, located, answers, np.array(confidence), overlap, warnings)
+    if any(isinstance(member, Packed) and member.has_lost_words for member in model.members):
+        warnings.append(f"{saved.path} {LOST_WORDS}")
+    parts = (answers, np.array(confidence), overlap, warnings, saved)
+    return Answered(model, data, is_own, located, *parts, pictures=pictures)
+
+
+def answer_alike(model: TrainedRun, done: Answered, features: Sequence[str] = ()) -> Answered:
+    """Another model's answers to the very same questions, whatever data it was trained on."""
+    stores = [*features, *(store.path for store in getattr(done, "stores", ()))]
+    return answer_located(model, done.data, done.located, done.is_own, done.pictures, stores)
+
+
+def _stores_with(
+    located: Located, pictures: Pictures, run: SavedModel[Run], features: Sequence[str]
+) -> list[FeatureStore]:
+    """For each member, one with all these pictures, which it knows by their content. Or none."""
+    index, whole = {name: pictures.index[name] for name in located.images.names}, []
+    for address in dict.fromkeys([*features, *(member.store for member in run.members)]):
+        with suppress(PipelineError):
+            store = FeatureStore(address, index=index)
+            whole += [store] * (len(store) == len(index))
+    with suppress(PipelineError):
+        return stores_for(run, whole) if whole else []
+    return []
 
 
 def _known(run: SavedModel[Run]) -> Mapping[str, Entry]:
@@ -67,11 +95,11 @@ def _known(run: SavedModel[Run]) -> Mapping[str, Entry]:
 
 
 def _answer(
-    model: TrainedRun, located: Located, pictures: Folders, skip_missing: bool
+    model: TrainedRun, located: Located, pictures: Pictures, skip_missing: bool
 ) -> tuple[Located, list[str], list[float]]:
     """Some damage shows only when a picture is decoded. Its questions are then left out too."""
     images, table = located.images, located.table
-    jobs = [Job(name, pictures.files[name]) for name in images.names]
+    jobs = [Job(name, source_of(pictures.index[name].origin, name)) for name in images.names]
     asked = images.of_question.tolist(), table["question"].to_pylist(), table["choices"].to_pylist()
     best, errors = {}, dict[str, None]()
     with (

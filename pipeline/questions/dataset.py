@@ -15,6 +15,8 @@ import pyarrow.compute as pc
 
 from pipeline.errors import PipelineError, examples
 from pipeline.questions import choices
+from pipeline.questions.answer_map import AnswerMap
+from pipeline.questions.answers import answer_class
 from pipeline.questions.choices import EARLIER, TEXT, Answered
 from pipeline.questions.columns import INDEXES, Columns, Fields, find_fields, name_key
 from pipeline.questions.formats.batches import Reading
@@ -65,6 +67,8 @@ class DataSet:
     named: QuestionFile | None = None  # the file that was named on its own
     asked_keys: str | None = None  # by --answer-keys
     remembered: str | None = None  # the `answer_keys` of a run
+    split_values: dict[str, str] = field(default_factory=dict)  # by --splits: each value's split
+    answer_map: AnswerMap | None = None
     _tables: dict[QuestionFile, tuple[pa.Table, bool]] = field(default_factory=dict, init=False)
     _answered: dict[tuple[QuestionFile, str], Answered] = field(default_factory=dict, init=False)
     _decided: str | None = field(default=None, init=False)
@@ -147,13 +151,26 @@ class DataSet:
                 files.setdefault(name, []).append(source)
         for name, sources in files.items():
             sources = files[name] = [s for s in sources if s.forced] or sources
-            if len({source.split for source in sources}) > 1:
+            if len({source.split for source in sources} - {""}) > 1:
                 raise PipelineError(
                     f"The files' names and their split columns disagree: "
                     f"{examples([s.path for s in sources])} all hold rows of '{name}'. To go by "
                     "the names, add --columns split= (with nothing after it); or remove one file."
                 )
         return files
+
+    def split_cells(self, source: QuestionFile) -> list[str]:
+        """The values of the file's split column."""
+        return (
+            distinct(self._table(source)[0]["split"])[0] if "split" in self.fields(source) else []
+        )
+
+    def _named(self, cells: Sequence[str]) -> list[str]:
+        """Each value's split. A split that --splits makes has no other values than it gives."""
+        given = [self.split_values.get(answer_class(cell)) for cell in cells]
+        taken = set(self.split_values.values()) if any(given) else ()
+        own = (f"other-{name}" if name in taken else name for name in map(split_name, cells))
+        return [ours or theirs for ours, theirs in zip(given, own, strict=True)]
 
     def _splits_of(self, source: QuestionFile) -> list[str]:
         return sorted(set(self._labels(source)[0]))
@@ -164,15 +181,20 @@ class DataSet:
             UNSPLIT if len({s.split for s in self.sources}) == 1 else "train"
         )
         if "split" not in self.fields(source):
-            return [fallback], None
+            # Beside a file that has splits, one that has none is more to train on.
+            is_added = fallback == UNSPLIT and any(any(self.split_cells(s)) for s in self.sources)
+            return ["train" if is_added else fallback], None
         cells, cell_of = distinct(self._table(source)[0]["split"])
-        labels = [split_name(cell) or source.split for cell in cells]
+        labels = [name or source.split for name in self._named(cells)]
         if source.forced:
             return [source.split], None
         known = any(split_name(cell) in SPELLINGS.values() for cell in cells)
         # val.csv may have been cut from a table whose column says train throughout.
         cut = len(set(labels)) == 1 and any(s.split != source.split for s in self.sources)
-        if not any(cells) or (source.split and (cut or not (known or "split" in self.columns))):
+        by_name = source.split and (cut or not (known or "split" in self.columns))
+        if not any(cells) or (
+            by_name and self.split_values.keys().isdisjoint(map(answer_class, cells))
+        ):
             return [fallback], None
         if not all(labels):
             raise PipelineError(f"{source.path}: some rows have an empty split. Fill them in.")
@@ -183,7 +205,7 @@ class DataSet:
         labels, label_of = self._labels(source)
         if source.forced:  # train=all.csv means its training rows, if it tells them from others
             cells, label_of = distinct(table["split"])
-            labels = [split_name(cell) for cell in cells]
+            labels = self._named(cells)
         if label_of is None or name not in labels:
             return table
         return table.filter((np.array(labels) == name)[label_of])
@@ -192,7 +214,7 @@ class DataSet:
         _check_shards(name, sources)
         parts = [self._with_answers(source, name) for source in sources]
         table, numbered = pa.concat_tables(parts), any(self._table(s)[1] for s in sources)
-        if len(parts) > 1 and numbered:
+        if len(parts) > 1 and (numbered := numbered or _count_again(parts)):
             table = table.set_column(0, "id", pa.array(np.arange(1, len(table) + 1)).cast("string"))
         if pc.count_distinct(table["id"]).as_py() < len(table):
             ends = list(accumulate(map(len, parts)))
@@ -202,6 +224,7 @@ class DataSet:
             table = with_column(table, "alternatives", np.ones(len(table), bool))
         split = Split(name, sources[0].kind, table, numbered, answer_keys=self.answer_keys)
         split = replace(split, columns=self.columns_for(sources[0]), folder=sources[0].folder)
+        split = split.merged(self.answer_map) if self.answer_map else split
         return _omit(split, examples([source.path for source in sources], 2))
 
     def _with_answers(self, source: QuestionFile, name: str) -> pa.Table:
@@ -246,14 +269,16 @@ class DataSet:
     def _table(self, source: QuestionFile) -> tuple[pa.Table, bool]:
         if source not in self._tables:
             if source.kind == "vqa" and not source.names:
-                self._tables[source] = read_vqa(source.path, source.annotations), False
+                table, numbered = read_vqa(source.path, source.annotations), False
             elif source.kind == "gqa" and not source.names:
-                self._tables[source] = read_gqa(source.path), False
+                table, numbered = read_gqa(source.path), False
             else:
                 reading = Reading(self.columns_for(source), earlier=self.remembered == EARLIER)
-                self._tables[source] = read_table(
+                table, numbered = read_table(
                     source.path, source.annotations, reading, source.folder
                 )
+            table = with_column(table, "file", np.full(len(table), self.sources.index(source)))
+            self._tables[source] = with_column(table, "record", np.arange(len(table))), numbered
         return self._tables[source]
 
     def columns_for(self, source: QuestionFile) -> Columns:
@@ -266,6 +291,15 @@ class DataSet:
             if alike and any(self._table(other)[0]["choices"][:50].to_pylist()):
                 return {**self.columns, "answer": "", "choices": "+".join(own)}
         return self.columns
+
+
+def _count_again(parts: Sequence[pa.Table]) -> bool:
+    """Whether files use the same ids for other questions. One row given twice is still refused."""
+    table = pa.concat_tables(parts)
+    ids = sum(pc.count_distinct(part["id"]).as_py() for part in parts)
+    if not pc.count_distinct(table["id"]).as_py() < ids == len(table):
+        return False
+    return len(table.group_by(["id", "image", "question"]).aggregate([])) == len(table)
 
 
 def _only_question_marks(table: pa.Table) -> bool:

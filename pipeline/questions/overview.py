@@ -1,14 +1,31 @@
 """What `pipeline data` shows of a data set."""
 
+from collections import Counter
 from typing import Any
 
+import pyarrow.compute as pc
+
 from pipeline.questions.dataset import DataSet
-from pipeline.questions.table import distinct
+from pipeline.questions.spellings import look_alikes, tally
+from pipeline.questions.table import Split, distinct
 
 
 def overview(data: DataSet, rows: int) -> dict[str, Any]:
     splits = {name: _describe(data, name, rows) for name in data.splits}
-    return {"splits": splits, "answer_keys": data.answer_keys, "passed_over": data.passed_over}
+    counts = tally(sum(map(_free_answers, map(data.read, data.splits)), Counter[str]()))
+    return {
+        "splits": splits,
+        "answer_keys": data.answer_keys,
+        "passed_over": data.passed_over,
+        "similar_answers": [dict(group) for group in look_alikes(counts)],
+        "single_answers": [answer for answer, count in counts if count == 1],
+    }
+
+
+def _free_answers(split: Split) -> Counter[str]:
+    free = pc.equal(pc.list_value_length(split.table["choices"]), 0)
+    counts = pc.list_flatten(split.table["answers"].filter(free)).value_counts()
+    return Counter(dict(zip(*(part.to_pylist() for part in counts.flatten()), strict=True)))
 
 
 def _describe(data: DataSet, name: str, rows: int) -> dict[str, Any]:

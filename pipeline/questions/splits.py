@@ -1,7 +1,12 @@
 """The names that people give to splits, in cells, file names and folder names."""
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
+
+from pipeline.errors import PipelineError
+from pipeline.questions.answers import answer_class
 
 UNSPLIT = "all"  # a table that neither its name nor a column divides
 SPELLINGS = {
@@ -28,6 +33,27 @@ def split_name(text: str) -> str:
     """`Validation`, `val2014` and `val` are one split."""
     name = re.sub(r"(?<=[a-z])20\d\d$", "", text.strip().lower().replace("_", "-"))
     return SPELLINGS.get(re.sub(r"[- ]?set$", "", name), name)
+
+
+def parse_splits(splits: str | Mapping[str, Any] | None) -> dict[str, str]:
+    """From `train=A+B,test=C`, or a mapping: for each value of the split column, its split."""
+    pairs = (
+        [item.partition("=")[::2] for item in splits.split(",") if item.strip()]
+        if isinstance(splits, str)
+        else (splits or {}).items()
+    )
+    found: dict[str, str] = {}
+    for name, given in pairs:
+        listed = given if isinstance(given, list | tuple | set) else str(given).split("+")
+        for value in map(answer_class, map(str, listed)):
+            if not (value and name.strip()):
+                raise PipelineError(
+                    f"Cannot read '{name}' in --splits. Say which values of the split column make "
+                    "each split, as in --splits train=A+B,test=C."
+                )
+            if found.setdefault(value, split_name(name)) != split_name(name):
+                raise PipelineError(f"--splits puts '{value}' into two splits. Choose one.")
+    return found
 
 
 def split_word(name: str) -> tuple[str, str]:

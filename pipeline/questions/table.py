@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
 from pipeline.errors import PipelineError
+from pipeline.questions.answer_map import AnswerMap
 from pipeline.questions.tokens import MAX_CHARACTERS, MAX_WORDS, question_problem, tokenize
 
 TEXTS = pa.list_(pa.string())
@@ -29,6 +30,9 @@ SCHEMA = pa.schema(
         ("alternatives", pa.bool_()),  # whether the answers are accepted spellings, and not votes
         ("image_name", pa.string()),  # of a picture inside Parquet, as `predict` gives it
         ("row", pa.int64()),  # in its file
+        ("file", pa.int64()),  # its place among the data set's files
+        ("record", pa.int64()),  # its place among that file's questions
+        ("written", TEXTS),  # the answers before an answer map, where there is one
     ]
 )
 BLANKS = {TEXTS: [], pa.string(): "", pa.bool_(): False, pa.int64(): 0}
@@ -52,6 +56,7 @@ class Split:
     answer_keys: str | None = None  # its data set's
     columns: Mapping[str, str] = field(default_factory=dict)  # with `folder`, how its file was read
     folder: str = ""
+    answer_map: AnswerMap | None = None
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
@@ -69,6 +74,23 @@ class Split:
         others = {key: rows for key, rows in self.omitted.items() if key != cause}
         table = pa.concat_tables([self.table, self.omitted[cause]])
         return replace(self, table=table, omitted=others)
+
+    def merged(self, answer_map: AnswerMap) -> "Split":
+        answers, owner = flat_answers(self.table)
+        offsets = np.searchsorted(owner, np.arange(len(self) + 1)).astype(np.int32)
+        meant = answer_map.apply(answers.to_pylist(), self.table["choices"].take(owner))
+        table = with_column(self.table, "written", self.table["answers"])
+        table = with_column(
+            table, "answers", pa.ListArray.from_arrays(offsets, pa.array(meant, pa.string()))
+        )
+        return replace(self, table=table, answer_map=answer_map)
+
+    def as_written(self) -> "Split":
+        """Without its answer map."""
+        if self.answer_map is None:
+            return self
+        table = with_column(self.table, "answers", self.table["written"])
+        return replace(self, table=table, answer_map=None)
 
     def filter(self, mask: ArrayLike, name: str | None = None) -> "Split":
         return replace(self, name=name or self.name, table=self.table.filter(np.asarray(mask)))
@@ -120,7 +142,8 @@ def too_long(table: pa.Table) -> NDArray[np.bool_]:
 
 def with_column(table: pa.Table, name: str, cells: Any) -> pa.Table:
     column = SCHEMA.field(name)
-    return table.set_column(SCHEMA.get_field_index(name), column, pa.array(cells, column.type))
+    cells = cells if isinstance(cells, pa.ChunkedArray) else pa.array(cells, column.type)
+    return table.set_column(SCHEMA.get_field_index(name), column, cells)
 
 
 def has_choices(table: pa.Table) -> bool:

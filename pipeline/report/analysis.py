@@ -1,92 +1,56 @@
 """A report's scores and tables, as plain data."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.errors import PipelineError
 from pipeline.inference.api import scored
-from pipeline.inference.evaluation import Evaluation
+from pipeline.inference.evaluation import Answered
 from pipeline.questions.answers import answer_class
-from pipeline.scoring.accuracy import question_scores, summarize
+from pipeline.questions.spellings import tally
+from pipeline.scoring.accuracy import mean_score, question_scores
+from pipeline.scoring.breakdown import Groups, scores_by
 from pipeline.scoring.intervals import paired_difference
 
 CONFUSIONS = 50
-Content = tuple[Any, ...]  # a question's text, picture, answers and choices
 
 
-def summary(done: Evaluation) -> dict[str, Any]:
+class Confusion(NamedTuple):
+    expected: str
+    answered: str
+    rows: list[int]
+
+
+def summary(done: Answered, groups: Groups | None) -> dict[str, Any]:
     facts = {"split": done.split.name, "left_out": done.located.skipped} | done.split.omissions
-    return scored(done.split, done.answers, done.rule, done.units) | facts
+    return scored(done.split, done.answers, done.rule, done.units, groups=groups) | facts
 
 
-def counted(answers: Sequence[str]) -> list[tuple[str, int]]:
-    """The commonest first, each class in its first spelling."""
-    spellings: dict[str, str] = {}
-    return Counter(spellings.setdefault(answer_class(a), a) for a in answers).most_common()
-
-
-def confusions(done: Evaluation) -> list[tuple[str, str, int]]:
-    """What was expected, what was answered, and how often."""
-    spellings: dict[str, str] = {}
-    spelt = cache(lambda answer: spellings.setdefault(answer_class(answer), answer))
+def confusions(done: Answered) -> list[Confusion]:
+    """The commonest first."""
+    spellings, rows = dict[str, str](), defaultdict[tuple[str, ...], list[int]](list)
     wrong = np.flatnonzero(done.scores == 0)
-    given = ([*map(spelt, each)] for each in done.split.table["answers"].take(wrong).to_pylist())
-    expected = (max(each, key=each.count) for each in given)
-    pairs = Counter(zip(expected, (spelt(done.answers[row]) for row in wrong), strict=True))
-    return [(*pair, count) for pair, count in pairs.most_common(CONFUSIONS)]
+    for row, given in zip(
+        wrong.tolist(), done.split.table["answers"].take(wrong).to_pylist(), strict=True
+    ):
+        pair = (tally(given)[0][0], done.answers[row])
+        rows[tuple(spellings.setdefault(answer_class(a), a) for a in pair)].append(row)
+    commonest = sorted(rows, key=lambda pair: -len(rows[pair]))[:CONFUSIONS]
+    return [Confusion(pair[0], pair[1], rows[pair]) for pair in commonest]
 
 
-def comparable(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
-    """Each with its answers in the first one's order. Ids and file names may differ."""
-    first, aligned = evaluations[0], list(evaluations[:1])
-    if not first.split.answered:
-        raise PipelineError(
-            f"'{first.split.name}' has no answers, so there is nothing to report. Choose another "
-            "--split, or answer its questions with `pipeline eval` or `pipeline predict`."
-        )
-    ours = _contents(first) if len(evaluations) > 1 else []
-    for done in evaluations[1:]:
-        places: dict[Content, list[int]] = {}
-        for at, content in reversed(list(enumerate(theirs := _contents(done)))):
-            places.setdefault(content, []).append(at)
-        if odd := (Counter(ours) - Counter(theirs)) or (Counter(theirs) - Counter(ours)):
-            raise PipelineError(
-                f"{first.run.path} and {done.run.path} have different '{first.split.name}' "
-                f"questions ({len(ours):,} and {len(theirs):,}). For one, '{next(iter(odd))[0]}' "
-                "does not have the same picture, answers and choices in both. Give both the same "
-                "questions with --data."
-            )
-        order = np.array([places[content].pop() for content in ours])
-        answers = [done.answers[at] for at in order]
-        located, confidence = done.located.take(order), done.confidence[order]
-        aligned.append(replace(done, located=located, answers=answers, confidence=confidence))
-    return aligned
-
-
-def _contents(done: Evaluation) -> list[Content]:
-    table = done.split.table
-    lists = (map(tuple, map(sorted, table[name].to_pylist())) for name in ("answers", "choices"))
-    pictures = done.located.images.each_key()
-    return list(zip(table["question"].to_pylist(), pictures, *lists, strict=True))
-
-
-def beside(first: Evaluation, other: Evaluation) -> tuple[float, dict[str, float]]:
-    """The other's accuracy under the first one's rule, and how far it is ahead."""
-    scores = question_scores(first.split, other.answers, first.rule)
-    gap = paired_difference(scores, first.scores, first.units)
-    return summarize(first.split, other.answers, first.rule, scores=scores)[
-        "overall"
-    ], gap._asdict()
-
-
-def compare(evaluations: Sequence[Evaluation]) -> list[dict[str, Any]]:
-    first, rows = evaluations[0], []
-    for done in evaluations:
-        overall, gap = (first.overall, None) if done is first else beside(first, done)
-        rows.append({"run": str(done.run.path), "overall": overall, "difference": gap})
+def compare(evaluations: Sequence[Answered], groups: Groups | None) -> list[dict[str, Any]]:
+    """Each one's accuracy under the first one's rule, and how far it is ahead of the first."""
+    first, *others = evaluations
+    rows: list[dict[str, Any]] = [
+        {"run": str(first.run.path), "overall": first.overall, "difference": None}
+    ]
+    for done in others:
+        scores = question_scores(first.split, done.answers, first.rule)
+        gap = paired_difference(scores, first.scores, first.units)._asdict()
+        rows.append({"run": str(done.run.path), "overall": mean_score(scores), "difference": gap})
+        if groups:
+            rows[-1]["by"] = scores_by(groups, scores, first.units, first.scores)
     return rows

@@ -5,15 +5,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pipeline.data.options import DataOptions
+from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
-from pipeline.inference.api import PathLike, addresses
-from pipeline.inference.evaluation import Evaluation, evaluate_on, evaluate_run, stores_for
+from pipeline.inference.api import PathLike, addresses, answer_split, seed_scores
+from pipeline.inference.evaluation import Answered, Evaluation
+from pipeline.inference.labels import with_changes_noted
 from pipeline.inference.predictor import TrainedRun
+from pipeline.inference.unstored import answer_alike
+from pipeline.priors import prior_class
+from pipeline.questions.answer_map import AnswerMap
 from pipeline.questions.formats.memory import saved_rows
-from pipeline.report import analysis, baselines, confidence
+from pipeline.report import analysis, baselines, confidence, words
 from pipeline.report.gallery import gallery
 from pipeline.report.page import is_earlier_report, render
 from pipeline.runs.folder import Run, SavedModel, open_run
+from pipeline.runs.record import read_record
+from pipeline.scoring.breakdown import Groups, groups_by
 from pipeline.system.console import say, silenced
 from pipeline.system.devices import borrowed, claim_device
 from pipeline.system.outputs import check_output, writing
@@ -30,55 +38,73 @@ def report(
     data: Any = None,
     columns: str | Mapping[str, str] | None = None,
     answer_keys: str | None = None,
+    splits: str | Mapping[str, Any] | None = None,
+    answer_map: PathLike | Mapping[str, str] | None = None,
     features: PathLike | Sequence[PathLike] | None = None,
-    images: PathLike | None = None,
+    images: PathLike | Sequence[PathLike] | None = None,
+    by: str | Sequence[str] | None = None,
     output: PathLike | None = None,
     skip_missing: bool = False,
     skip_baseline: bool = False,
     trust_code: bool = False,
     device: str = "auto",
 ) -> dict[str, Any]:
-    """Write the page, and return what `--json` prints."""
-    opened = [open_run(Path(path)) for path in addresses(runs) or [DEFAULT_RUN]]
+    """Write the page, and return what `--json` prints. All answer the first run's questions."""
+    first, *others = opened = [open_run(Path(path)) for path in addresses(runs) or [DEFAULT_RUN]]
     _checked_path(opened, output)
-    if images is not None and not Path(images).exists():
-        raise PipelineError(f"There is no {images}. Give --images the folder of the pictures.")
-    stores, options = addresses(features), (columns, skip_missing, trust_code, answer_keys)
+    # A run that learnt merged spellings must not lose to one that did not, nor the other way round.
+    merged = answer_map or AnswerMap.joined(run.first.manifest.answer_map for run in opened)
+    stores, has_encoder = addresses(features), isinstance(first.first.manifest.identity, Extraction)
     with saved_rows(data, columns, pictures=not images) as rows, borrowed():
         chosen = claim_device(device)
-        done = [evaluate_run(run, split, rows.data, stores, chosen, *options) for run in opened]
-        done = analysis.comparable(done)
+        options = DataOptions(rows.data, columns, skip_missing, answer_keys, splits, merged)
+        folders = addresses(images or rows.pictures) if has_encoder else []
+        done = answer_split(
+            first.path, split, options, folders, stores, chosen, trust_code, by, others
+        )
+        if not done.split.answered:
+            raise PipelineError(
+                f"'{done.split.name}' has no answers, so there is nothing to report. Choose "
+                "another --split, or answer its questions with `pipeline eval`."
+            )
+        groups = groups_by(done.data, done.split, by)
+        theirs = [answer_alike(TrainedRun(run, chosen, trust_code), done, stores) for run in others]
         baseline, why_none = None, "It was left out with --skip-baseline."
         try:
-            baseline = None if skip_baseline else _question_only(done[0], stores)
+            baseline = None if skip_baseline else _question_only(done)
         except (PipelineError, OSError) as error:
             why_none = f"It could not be trained: {error}"
             say(f"The report has no question-only model to compare with. {why_none}")
-        return write_report(done, baseline, images, output, why_none)
+        return write_report([done, *theirs], baseline, output, groups, why_none)
 
 
 def write_report(
-    evaluations: Sequence[Evaluation],
-    baseline: Evaluation | None,
-    images: PathLike | None = None,
+    evaluations: Sequence[Answered],
+    baseline: Answered | None,
     output: PathLike | None = None,
+    groups: Groups | None = None,
     why_no_baseline: str = "",
 ) -> dict[str, Any]:
-    """`baseline` has the question-only model's answers to the same questions."""
-    done = evaluations[0]
+    """All have answered the same questions. `baseline` is the question-only model."""
+    done, *_ = evaluations = [*map(with_changes_noted, evaluations)]
     path = _checked_path([each.run for each in evaluations], output)
     result = {
         "report": str(path),
-        **analysis.summary(done),
+        **analysis.summary(done, groups),
         **baselines.figures(done, baseline),
+        **seed_scores(done, done.rule),
+        "cross_validation": read_record(done.run.path).folds,
         "calibrated": done.model.calibrated,
         "calibration_error": confidence.calibration_error(done.confidence, done.scores),
         "coverage": confidence.coverage(done.confidence, done.scores),
-        "runs": analysis.compare(evaluations),
+        "runs": analysis.compare(evaluations, groups),
         "warnings": [warning for each in evaluations for warning in each.warnings],
     }
-    cards = gallery(done, Path(images) if images else None)
-    page = render(result, evaluations, cards, why_no_baseline)
+    has_blip = any(prior_class(m.manifest.identity).question_gflop for m in done.run.members)
+    result["advice"] = words.advice(result["gain"], bool(done.run.question_only), has_blip)
+    result |= words.methods(result, done)
+    confusions = analysis.confusions(done)
+    page = render(result, evaluations, confusions, gallery(done, confusions), why_no_baseline)
     with writing(path, SUBJECT) as partial:
         partial.write_bytes(page.encode(errors="replace"))
     return result
@@ -97,14 +123,12 @@ def _checked_path(runs: Sequence[SavedModel[Run]], output: PathLike | None) -> P
     return path
 
 
-def _question_only(done: Evaluation, features: Sequence[str]) -> Evaluation | None:
+def _question_only(done: Answered) -> Answered | None:
     if not done.run.first.manifest.model.image:
         return None
-    store = done.stores[0]
+    store = done.stores[0] if isinstance(done, Evaluation) else None
     with suppress(PipelineError):  # the store that is scored need not hold the training pictures
-        store = done.run.first.open_store() if features else store
+        store = done.run.first.open_store()
     run = open_run(question_only(done.run, done.model.device, store))
     with silenced():
-        model = TrainedRun(run, done.model.device)
-        stores = stores_for(run, done.stores)
-        return evaluate_on(run, model, done.data, done.located, stores, done.is_own)
+        return answer_alike(TrainedRun(run, done.model.device), done)

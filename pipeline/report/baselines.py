@@ -7,36 +7,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.inference.answering import answer_texts, predict
-from pipeline.inference.evaluation import Evaluation, inputs_on
+from pipeline.inference.evaluation import Answered, Evaluation, inputs_on
 from pipeline.priors import prior_class
 from pipeline.questions.answers import answer_class
 from pipeline.questions.table import distinct, flat_answers
-from pipeline.report.analysis import beside
-from pipeline.scoring.accuracy import official_rule, question_scores, summarize
+from pipeline.scoring.accuracy import mean_score, official_rule, question_scores, summarize
 from pipeline.scoring.answer_text import normalize
+from pipeline.scoring.intervals import paired_difference
 
 BLIP_SAMPLE, SEED = 300, 0  # each question with another picture costs a pass of BLIP
 
 
-def figures(done: Evaluation, blind: Evaluation | None) -> dict[str, Any]:
+def figures(done: Answered, blind: Answered | None) -> dict[str, Any]:
     result: dict[str, Any] = {"question_only": None, "gain": None}
     if blind is not None:
-        overall, gap = beside(done, blind)
-        gain = {"mean": 0 - gap["mean"], "low": 0 - gap["high"], "high": 0 - gap["low"]}
-        result = {"question_only": overall, "gain": gain}
+        scores = question_scores(done.split, blind.answers, done.rule)
+        gain = paired_difference(done.scores, scores, done.units)
+        result = {"question_only": mean_score(scores), "gain": gain._asdict()}
     for name, answers in (("commonest", _commonest(done)), ("ceiling", _best_possible(done))):
         result[name] = summarize(done.split, answers, done.rule)["overall"]
     return result | _with_other_images(done)
 
 
-def _offered(done: Evaluation) -> dict[int, list[str]]:
+def _offered(done: Answered) -> dict[int, list[str]]:
     """The choices, by row, of the questions that have any."""
-    examples = done.inputs[0]
-    rows = np.flatnonzero(examples.has_choices)
-    return dict(zip(rows.tolist(), examples.choices(rows), strict=True))
+    return {row: some for row, some in enumerate(done.split.table["choices"].to_pylist()) if some}
 
 
-def _commonest(done: Evaluation) -> list[str]:
+def _commonest(done: Answered) -> list[str]:
     """The commonest training answer; among choices, the one that was commonest."""
     vocabulary = done.model.vocabulary
     answers = vocabulary.answers[:1] * len(done.split)
@@ -46,9 +44,10 @@ def _commonest(done: Evaluation) -> list[str]:
     return answers
 
 
-def _best_possible(done: Evaluation) -> list[str]:
+def _best_possible(done: Answered) -> list[str]:
     """For each question, of all that the model could have answered, what scores most."""
     known = done.model.vocabulary.answers
+    known = done.split.answer_map.apply(known) if done.split.answer_map else known
     same = normalize if official_rule(done.split, done.rule) else answer_class
     numbers = {same(answer): at for at, answer in reversed([*enumerate(known)])}
     flat, owner = flat_answers(done.split.table)
@@ -69,17 +68,17 @@ def _best_possible(done: Evaluation) -> list[str]:
     ]
 
 
-def _scores_any_choice(done: Evaluation) -> bool:
+def _scores_any_choice(done: Answered) -> bool:
     return all(
         has.priors or (has.model.answer_vectors and (has.sentence_units or has.has_pieces))
         for has in (run.manifest for run in done.model.members)
     )
 
 
-def _with_other_images(done: Evaluation) -> dict[str, Any]:
+def _with_other_images(done: Answered) -> dict[str, Any]:
     """The accuracy when each image's questions go to another image of the split."""
     images, random = done.located.images, np.random.default_rng(SEED)
-    if len(images.keys) < 2:
+    if len(images.keys) < 2 or not isinstance(done, Evaluation):
         return {"other_image": None, "other_image_questions": 0}
     order = random.permutation(len(images.keys))
     other = np.empty_like(order)

@@ -1,7 +1,6 @@
 """Rendering a report as one HTML file that loads nothing from anywhere."""
 
 import base64
-import csv
 import io
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,35 +9,43 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from pipeline.inference.evaluation import Evaluation
-from pipeline.report.analysis import confusions
+from pipeline.inference.evaluation import Answered
+from pipeline.report.analysis import Confusion
 from pipeline.report.charts import chart
-from pipeline.report.confidence import reliability
+from pipeline.report.confidence import reliability, suggested
 from pipeline.report.heat import GRADIENT
-from pipeline.scoring.accuracy import left_out_notes, rule_in_words
-from pipeline.scoring.results import spreadsheet_text
+from pipeline.report.words import data_files
+from pipeline.scoring.accuracy import left_out_notes, scored_by
+from pipeline.scoring.breakdown import kind_rows
+from pipeline.scoring.details import details_of
+from pipeline.scoring.writers import Content, write_to
 from pipeline.settings import flat
 
 TYPES, TEXT = 200, 200  # these keep the page small for a split of any size
+ACCURACY, INTERVAL, BOUNDS = "Accuracy, %", "95% interval", ("95% from", "to")
 
 
 class Table(NamedTuple):
+    """A cell that is a list or a tuple is an interval, which takes two columns of the CSV."""
+
     head: Sequence[str]
     rows: Sequence[Sequence[Any]]
 
     def as_csv(self) -> str:
-        """The address of a download. Excel reads UTF-8 only after a byte order mark."""
-        file = io.StringIO()
-        cells = ([_csv_cell(cell) for cell in row] for row in self.rows)
-        csv.writer(file).writerows([self.head, *cells])
-        content = file.getvalue().encode("utf-8-sig", errors="replace")
-        return f"data:text/csv;base64,{base64.b64encode(content).decode()}"
+        head = [name for title in self.head for name in (BOUNDS if title == INTERVAL else [title])]
+        rows = [[part for cell in row for part in _csv_cells(cell)] for row in self.rows]
+        return _download(Content(head, lambda: iter(rows), None))
 
 
-def _csv_cell(cell: Any) -> Any:
-    if isinstance(cell, str):
-        return spreadsheet_text(cell[:TEXT])
-    return round(cell, 2) if isinstance(cell, float) else cell
+def _csv_cells(cell: Any) -> list[Any]:
+    cells = cell if isinstance(cell, list | tuple) else [cell]
+    return [round(one, 2) if isinstance(one, float) else one for one in cells]
+
+
+def _download(content: Content) -> str:
+    """The address of a CSV file that lies in the page."""
+    write_to(file := io.BytesIO(), ".csv", content)
+    return f"data:text/csv;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def is_earlier_report(path: Path) -> bool:
@@ -51,7 +58,8 @@ def is_earlier_report(path: Path) -> bool:
 
 def render(
     result: dict[str, Any],
-    evaluations: Sequence[Evaluation],
+    evaluations: Sequence[Answered],
+    confusions: Sequence[Confusion],
     cards: list[dict[str, Any]],
     why_no_baseline: str,
 ) -> str:
@@ -66,6 +74,8 @@ def render(
     templates.filters["cut"] = lambda text: text[:TEXT]
     done = evaluations[0]
     tables = _tables(result, done)
+    pairs = [(expected, answered, len(rows)) for expected, answered, rows in confusions]
+    tables["confusions"] = Table(("Expected", "Answered", "Times"), pairs)
     settings = {
         f"{run.path.name}, with weight {weight:g}" if done.run.question_only else "": flat(
             run.manifest.model, run.manifest.recipe, run.manifest.tuning
@@ -73,8 +83,13 @@ def render(
         for run, weight in zip(done.run.members, done.run.weights, strict=True)
     }
     return templates.get_template("report.html").render(
-        result | {"rule": rule_in_words(result["rule"]), "notes": left_out_notes(result)},
+        {"seeds": None} | result | {"rule": scored_by(result), "notes": left_out_notes(result)},
         tables=tables,
+        by_tables=_by_tables(result),
+        details=_download(details_of(done.data, done.split, done.columns())),
+        files=data_files(done),
+        pictures=len(done.located.images.keys),
+        threshold=suggested(result["coverage"]),
         charts=_charts(tables, evaluations),
         gallery=cards,
         figure=_figure(done),
@@ -85,48 +100,73 @@ def render(
     )
 
 
-def _figure(done: Evaluation) -> str:
+def _figure(done: Answered) -> str:
     return "confidence" if done.model.calibrated else "uncalibrated probability"
 
 
-def _tables(result: dict[str, Any], done: Evaluation) -> dict[str, Table]:
+def _tables(result: dict[str, Any], done: Answered) -> dict[str, Table]:
     names = {
-        "overall": "This run",
+        "overall": "This model",
         "question_only": "The question alone",
         "commonest": "Always the commonest training answer",
-        "other_image": "This run, given wrong pictures",
+        "other_image": "This model, given wrong pictures",
         "ceiling": "Ceiling: the best of its possible answers",
     }
     if 0 < result["other_image_questions"] < result["questions"]:
         names["other_image"] += f" (a sample of {result['other_image_questions']})"
     scores = [(name, result[key]) for key, name in names.items() if result[key] is not None]
-    runs = [
-        (run["run"], run["overall"], *(run["difference"] or dict.fromkeys("abc")).values())
-        for run in result["runs"]
-    ]
-    figure = _figure(done)
+    figure, folds = _figure(done), result["cross_validation"] or {"folds": []}
     tables = {
-        "baselines": Table(("Answers from", "Accuracy"), scores),
-        "comparison": Table(("Run", "Accuracy", "Difference", "95% from", "to"), runs),
+        "baselines": Table(("Answers from", ACCURACY), scores),
+        "comparison": Table(
+            ("Run", ACCURACY, "Lead", INTERVAL),
+            [(run["run"], run["overall"], *_lead(run["difference"])) for run in result["runs"]],
+        ),
+        "kinds": Table(("Figure", "Questions", "%", INTERVAL), kind_rows(result)),
+        "folds": Table(
+            ("Fold", "Questions", ACCURACY),
+            [(f"{n}", one["questions"], one["overall"]) for n, one in enumerate(folds["folds"], 1)],
+        ),
         "coverage": Table(
-            (f"Min. {figure}", "Questions", "Answered, %", "Accuracy"),
+            (f"Min. {figure}", "Questions", "Answered, %", ACCURACY),
             [tuple(row.values()) for row in result["coverage"]],
         ),
         "calibration": Table(
-            (figure.capitalize(), "Questions", "Mean, %", "Accuracy"),
+            (figure.capitalize(), "Questions", "Mean, %", ACCURACY),
             reliability(done.confidence, done.scores),
         ),
-        "confusions": Table(("Expected", "Answered", "Times"), confusions(done)),
     }
     for key, name in (("perAnswerType", "answer-types"), ("perQuestionType", "question-types")):
         counts = result["counts"][key]
         largest = sorted(counts, key=lambda kind: -counts[kind])[:TYPES]
         rows = [(kind, counts[kind], result[key][kind]) for kind in largest]
-        tables[name] = Table(("Type", "Questions", "Accuracy"), rows)
+        tables[name] = Table(("Type", "Questions", ACCURACY), rows)
     return tables
 
 
-def _charts(tables: dict[str, Table], evaluations: Sequence[Evaluation]) -> dict[str, Any]:
+def _lead(difference: dict[str, float] | None) -> tuple[Any, Any]:
+    if difference is None:
+        return None, None
+    return difference["mean"], (difference["low"], difference["high"])
+
+
+def _by_tables(result: dict[str, Any]) -> dict[str, Table]:
+    """By their titles. Each further run has a table of its own, so that none is too wide."""
+    tables = {}
+    for column, cells in result.get("by", {}).items():
+        rows: list[Any] = [
+            (v or "(blank)", c["questions"], c["overall"], c["interval"]) for v, c in cells.items()
+        ]
+        tables[f"By {column}"] = Table((column, "Questions", ACCURACY, INTERVAL), rows)
+        for run in result["runs"][1:]:
+            theirs = run["by"][column].items()
+            rows = [(v or "(blank)", c["overall"], *_lead(c["difference"])) for v, c in theirs]
+            title = f"By {column}: {run['run']} against the first run"
+            tables[title] = Table((column, ACCURACY, "Lead", INTERVAL), rows)
+    return tables
+
+
+def _charts(tables: dict[str, Table], evaluations: Sequence[Answered]) -> dict[str, Any]:
     histories = {str(run.path): run.history() for e in evaluations for run in e.run.members}
     curves = {
         key: {
@@ -140,9 +180,9 @@ def _charts(tables: dict[str, Table], evaluations: Sequence[Evaluation]) -> dict
     ideal = {"ideal": [(0.0, 0.0), (100.0, 100.0)]}
     return {
         "loss": chart(curves["loss"], "Epoch", "Training loss"),
-        "val": chart(curves["val_accuracy"], "Epoch", "Validation accuracy"),
-        "coverage": chart(covered, "Questions answered, %", "Accuracy"),
+        "val": chart(curves["val_accuracy"], "Epoch", "Validation accuracy, %"),
+        "coverage": chart(covered, "Questions answered, %", ACCURACY),
         "calibration": chart(
-            measured | ideal, f"{_figure(evaluations[0]).capitalize()}, %", "Accuracy"
+            measured | ideal, f"{_figure(evaluations[0]).capitalize()}, %", ACCURACY
         ),
     }

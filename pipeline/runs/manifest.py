@@ -8,6 +8,7 @@ import msgspec
 
 from pipeline.encoders.spec import Identity
 from pipeline.errors import PipelineError
+from pipeline.questions.answer_map import AnswerMap
 from pipeline.runs.migrations import to_format_4
 from pipeline.settings import AttentionSettings, ModelSettings, Recipe
 from pipeline.system.files import from_printable, printable, relative_path
@@ -73,6 +74,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     data: list[tuple[str, Link]]  # as --data gave it: a split or "", and a path
     columns: dict[str, str] = {}
     answer_keys: str | None = None  # what the answers beside choices are, if there were choices
+    split_values: dict[str, str] = {}  # by --splits: each value's split
+    answer_map: AnswerMap | None = None
     division: Division = Division()
     store: Link | str  # a string is an object storage address
 

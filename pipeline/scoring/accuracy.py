@@ -38,10 +38,13 @@ def score(
     per_question: bool = False,
     columns: str | Mapping[str, object] | None = None,
     answer_keys: str | None = None,
+    splits: str | Mapping[str, Any] | None = None,
+    answer_map: Any = None,
 ) -> dict[str, Any]:
     """Score a results file, its list of records, or a mapping from question id to answer."""
     with saved_rows(data, columns, pictures=False) as rows:
-        questions = find_data(rows.data, (), columns, answer_keys).choose(split)
+        found = find_data(rows.data, (), columns, answer_keys, None, splits, answer_map)
+        questions = found.choose(split)
     questions, answers = match_results(results, questions)
     summary = summarize(questions, answers, None if rule is None else str(rule), per_question)
     return summary | questions.omissions
@@ -80,6 +83,14 @@ def rule_in_words(rule_name: str) -> str:
     return IN_WORDS[many] + (f"; with fewer than four references, {IN_WORDS[few]}" if few else "")
 
 
+def scored_by(result: Mapping[str, Any]) -> str:
+    """All that decides what counts as right."""
+    words = rule_in_words(result["rule"])
+    if name := result.get("answer_map"):
+        words += f", with answers merged by {name}"
+    return words + (f" ({result['unmerged']:.2f} without it)" if "unmerged" in result else "")
+
+
 def summarize(
     split: Split,
     answers: Sequence[str],
@@ -96,12 +107,15 @@ def summarize(
     for_many = rule or OFFICIAL.get(split.kind, "consensus")
     for_few = "exact-vqa" if rule in OFFICIAL_RULES else "exact"
     summary = {
-        "overall": _means(scores, np.zeros(len(scores), np.intp))[0],
+        "overall": mean_score(scores),
         "perAnswerType": _by_type(scores, table["answer_type"]),
         "perQuestionType": _by_type(scores, table["question_type"]),
         "rule": for_few if few.all() else f"{for_many}+{for_few}" if few.any() else for_many,
         "questions": len(scores),
     }
+    if split.answer_map:
+        unmerged = summarize(split.as_written(), answers, rule)["overall"]
+        summary |= {"answer_map": split.answer_map.name, "unmerged": unmerged}
     if per_question:
         rounded = {value: _round(100 * value) for value in set(scores.tolist())}
         summary["perQuestion"] = dict(
@@ -118,6 +132,8 @@ def question_scores(
         raise unknown("rule", rule, RULES)
     if not split.answered:
         raise PipelineError(f"The split '{split.name}' has no answers, so it cannot be scored.")
+    if split.answer_map:
+        answers = split.answer_map.apply(answers, split.table["choices"])
     flat, owner = flat_answers(split.table)
     texts, codes = distinct(pa.chunked_array([*flat.chunks, pa.array(answers, pa.string())]))
     references, predicted = codes[: len(owner)], codes[len(owner) :][owner]
@@ -157,6 +173,11 @@ def soft_score(matches: NDArray, references: NDArray, votes: NDArray | bool = Tr
     left_in, left_out = np.minimum(1, matches / 3), np.minimum(1, (matches - 1) / 3)
     consensus = (matches * left_out + (references - matches) * left_in) / references
     return np.where(votes & (references >= FEWEST_VOTES), consensus, 1.0)
+
+
+def mean_score(scores: NDArray) -> float:
+    """In points, rounded as the official scorer does."""
+    return _means(scores, np.zeros(len(scores), np.intp))[0]
 
 
 def _round(value: float) -> float:

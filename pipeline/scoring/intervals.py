@@ -1,13 +1,14 @@
 """How much of a score, or of a difference, is the luck of which images were asked about."""
 
-from typing import NamedTuple
+import statistics
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.questions.table import Split, distinct
 
-RESAMPLES, SEED = 2000, 0
+RESAMPLES, AT_ONCE, SEED = 2000, 50, 0
 Z = 1.959964  # standard deviations that hold 95%
 
 
@@ -27,9 +28,13 @@ def paired_difference(scores: NDArray, reference: NDArray, images: NDArray) -> D
     together, so whole images are resampled."""
     _, image_of = np.unique(images, return_inverse=True)
     gaps, counts = np.bincount(image_of, 100 * (scores - reference)), np.bincount(image_of)
+    if len(gaps) < 2:  # one picture cannot show how others would differ
+        return Difference(float(gaps.sum() / counts.sum()), -100.0, 100.0)
     random = np.random.default_rng(SEED)
-    draws = (random.integers(len(gaps), size=len(gaps)) for _ in range(RESAMPLES))
-    low, high = np.percentile([gaps[d].sum() / counts[d].sum() for d in draws], [2.5, 97.5])
+    draws = (
+        random.integers(len(gaps), size=(AT_ONCE, len(gaps))) for _ in range(RESAMPLES // AT_ONCE)
+    )
+    low, high = np.percentile([gaps[d].sum(1) / counts[d].sum(1) for d in draws], [2.5, 97.5])
     return Difference(float(gaps.sum() / counts.sum()), float(low), float(high))
 
 
@@ -47,6 +52,18 @@ def accuracy_interval(scores: NDArray, units: NDArray) -> list[float]:
     doubt = Z**2 / worth
     reach = (doubt * mean * (1 - mean) + doubt**2 / 4) ** 0.5
     return [abs(round(100 * (mean + doubt / 2 + r) / (1 + doubt), 2)) for r in (-reach, reach)]
+
+
+def over_seeds(accuracies: list[float]) -> dict[str, Any]:
+    """The mean, and the sample standard deviation."""
+    mean, spread = statistics.mean(accuracies), statistics.stdev(accuracies)
+    return {"accuracies": accuracies, "mean": round(mean, 2), "std": round(spread, 2)}
+
+
+def seeds_in_words(seeds: dict[str, Any]) -> str:
+    each = ", ".join(f"{accuracy:.2f}" for accuracy in seeds["accuracies"])
+    count, spread = len(seeds["accuracies"]), f"{seeds['mean']:.2f} ± {seeds['std']:.2f}"
+    return f"{spread}: the mean and standard deviation of {count} seeds ({each})"
 
 
 def units_of(split: Split) -> NDArray:

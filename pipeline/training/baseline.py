@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
+from pipeline.data.options import DataOptions
 from pipeline.data.splits import Splits
-from pipeline.questions.discovery import find_data
 from pipeline.runs.folder import Run, SavedModel, is_run
 from pipeline.settings import FIELDS, MODELS, Asked, flat
 from pipeline.store.reader import FeatureStore
@@ -43,7 +43,7 @@ def question_only(
     store = store or run.open_store()
     say(f"Training the same model without the picture, to compare with, into {path}.")
     with silenced():
-        data = find_data(run.data, store.folders(), manifest.columns, None, manifest.answer_keys)
+        data = DataOptions().find(run, store.folders())
         splits = Splits(data, store, manifest.recipe.splits, manifest.division)
         check_data(run, splits)
         train_job(Job(path, asked, splits), Ranks(device))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from pipeline.data.options import DataOptions
 from pipeline.encoders.encoder import auto_precision
 from pipeline.encoders.resnet.layout import before, format_blocks, parse_blocks
 from pipeline.encoders.resnet.weights import load_weights
@@ -26,7 +27,7 @@ from pipeline.training import start
 from pipeline.training.defaults import Facts, resolve
 from pipeline.training.distributed import Ranks
 from pipeline.training.start import Job
-from pipeline.training.train import DataOptions, job_on
+from pipeline.training.train import job_on
 
 
 def check_tuning(path: Path, asked: Asked, request: Request) -> tuple[Asked, Tuning]:

@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.data.options import DataOptions
 from pipeline.data.splits import FOLD
 from pipeline.errors import PipelineError
 from pipeline.inference.evaluation import Evaluation, evaluate_on
 from pipeline.inference.predictor import TrainedRun
 from pipeline.runs.folder import is_run, open_run
-from pipeline.scoring.accuracy import rule_in_words, summarize
+from pipeline.scoring.accuracy import scored_by, summarize
 from pipeline.scoring.intervals import paired_difference
 from pipeline.settings import Asked
 from pipeline.system.console import say
 from pipeline.training.distributed import Ranks
-from pipeline.training.train import DataOptions, check_job, job_on, train_job, training_job
+from pipeline.training.train import check_job, job_on, train_job, training_job
 
 
 class Scores(NamedTuple):
@@ -75,7 +76,7 @@ def pooled(folds: Sequence[Scores]) -> dict[str, Any]:
         "overall": round(mean, 2),
         "interval": [round(low, 2), round(high, 2)],
         "questions": len(each),
-        "rule": folds[0].summary["rule"],
+        **{key: value for key, value in folds[0].summary.items() if key in ("rule", "answer_map")},
         "left_out": folds[0].left_out,
     }
 
@@ -88,7 +89,7 @@ def folds_table(result: dict[str, Any]) -> str:
     low, high = result["interval"]
     left_out = f"; {result['left_out']:,} were left out" if result["left_out"] else ""
     total = f"{result['overall']:6.2f}  pooled [95% interval {low:.2f} to {high:.2f}]"
-    rule = rule_in_words(result["rule"])
+    rule = scored_by(result)
     return "\n".join(
         [*lines, f"{total}, {result['questions']:,} questions{left_out}", f"Scored by {rule}."]
     )

@@ -97,9 +97,17 @@ def division_for(path: Path, wanted: Division) -> Division:
 def check_data(run: Run, splits: Splits) -> None:
     check_store(run, splits.store)
     if run.manifest.data_hash != splits.digest():
-        keys = {"answer_keys": run.manifest.answer_keys}, {"answer_keys": splits.data.asked_keys}
-        if splits.data.asked_keys and (changed := differences(*keys)):
-            raise other_settings(run.path, changed)
+        has, data = run.manifest, splits.data
+        changed = {
+            "--answer-keys": data.asked_keys not in (None, has.answer_keys),
+            "--splits": data.split_values != has.split_values,
+            "--answer-map": data.answer_map != has.answer_map,
+        }
+        if options := [option for option, differs in changed.items() if differs]:
+            raise PipelineError(
+                f"The run {run.path} was not trained with this {options[0]}. Leave it out to "
+                "continue the run, or choose another --run."
+            )
         names = [*splits.trained_names, *["val"] * splits.data.has("val")]
         if run.manifest.training_hash == splits.digest(with_val=False):
             names = ["val"] if splits.chooses_on_val else names
@@ -156,6 +164,8 @@ def _places(job: Job) -> dict[str, Any]:
         "data": [(split, Link.to(path, job.path)) for split, path in data.given],
         "columns": data.settled_columns,
         "answer_keys": data.answer_keys,
+        "split_values": data.split_values,
+        "answer_map": data.answer_map,
         "division": job.splits.division,
         "store": store if "://" in store else Link.to(Path(store), job.path),
     }

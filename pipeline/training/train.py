@@ -1,19 +1,18 @@
 """One run, from what was asked to its result."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from pipeline.data.options import DataOptions
 from pipeline.data.splits import Splits
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
 from pipeline.questions.dataset import DataSet
-from pipeline.questions.discovery import find_data
 from pipeline.runs.folder import Run
 from pipeline.runs.manifest import Division
 from pipeline.runs.trust import remember
@@ -32,22 +31,6 @@ from pipeline.training.distributed import Ranks
 from pipeline.training.loop import Trainer
 from pipeline.training.messages import describe_splits, note_other_features
 from pipeline.training.start import Job
-
-
-@dataclass(frozen=True)
-class DataOptions:
-    """The options that say which questions. What they leave out, an existing run remembers."""
-
-    data: Any = None
-    columns: str | Mapping[str, str] | None = None
-    skip_missing: bool = False
-    answer_keys: str | None = None
-
-    def find(self, run: Run | None, images: Iterable[Path]) -> DataSet:
-        if run is None:
-            return find_data(self.data, images, self.columns, self.answer_keys)
-        data, columns = self.data or run.data, self.columns or run.manifest.columns
-        return find_data(data, images, columns, self.answer_keys, run.manifest.answer_keys)
 
 
 def training_job(
@@ -139,4 +122,5 @@ def train_job(job: Job, ranks: Ranks) -> dict[str, Any]:
     if job.tuning is not None and ranks.leads:
         with torch.no_grad():
             result |= describe_attention(trainer)
-    return result | leaks
+    answer_map = job.splits.data.answer_map
+    return result | leaks | {"answer_map": answer_map and answer_map.name}

@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 
 import pipeline
-from eval.prediction.writers import WRITERS
 from pipeline.inference.evaluation import evaluate_run
 from pipeline.runs.folder import open_run
+from pipeline.scoring.writers import WRITERS
 from tests.support.kinds import KINDS, train_kind
 from tests.support.project import COLORS, ok, write_project
 from tests.support.server import send, serving

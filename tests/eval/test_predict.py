@@ -11,10 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eval.prediction import journal, writers
+from eval.prediction import journal
 from pipeline.encoders.encoder import Encoder
 from pipeline.inference import predictor
 from pipeline.inference.predictor import TrainedRun
+from pipeline.scoring import writers
 from tests.support.kinds import train_kind
 from tests.support.project import COLORS, SMALL, invoke, ok, picture, refused
 from tests.support.tables import read_rows

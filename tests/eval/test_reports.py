@@ -54,7 +54,7 @@ def test_the_report_gives_the_gain_over_a_question_only_model(small):
     assert table_in(page, "coverage")[1] == ["0.0", "21", "100.0", str(report["overall"])]
     assert MARKUP not in page
     assert "&lt;img src=x" in page
-    assert not re.search(r'(src|href)="(?!data:)', page)
+    assert not re.search(r'(src|href)="(?!data:|#)', page)
 
 
 def test_the_report_in_a_browser(small, browser):
@@ -66,7 +66,7 @@ def test_the_report_in_a_browser(small, browser):
     for field, text in (("search", "TINT"), ("search", ERASE * 4 + "onerror"), ("outcome", DOWN)):
         browser.find_element("id", field).send_keys(text)
         counts.append(len(shown(browser, "figure")))
-    assert (counts, browser.title) == ([19, 6, 1, 0], "runs/default on val")
+    assert (counts, browser.title) == ([19, 6, 1, 0], "Report on val.csv (val): runs/default")
 
 
 def test_what_was_left_out_or_trained_on_is_said_and_the_hint_works(small):

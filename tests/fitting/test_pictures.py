@@ -1,7 +1,6 @@
 """`fit` learns from the pictures in the folders given, now, with the model that was asked for."""
 
 import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -194,10 +193,8 @@ def test_the_advice_for_new_pictures_works_in_eval_and_in_report(fit):
     data = ("--data", "new/extra.csv")
     assert "--images DIR" in refused("eval", *data)
     scored = ok("eval", *data, "--images", "new")
-    said = refused("report", *data)
-    ok(*shlex.split(re.search(r"`pipeline (extract .*?)`", said)[1].replace("DIR", "new")))
-    added = re.search(r"add (--features \S+zarr)", said)[1].split()
-    assert ok("report", *data, *added)["overall"] == scored["overall"]
+    assert "--images DIR" in refused("report", *data)
+    assert ok("report", *data, "--images", "new")["overall"] == scored["overall"]
 
 
 def test_a_held_out_split_is_not_dealt_again_from_changed_pictures(fit):

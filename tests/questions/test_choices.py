@@ -209,7 +209,7 @@ def test_a_run_remembers_its_keys(numbered):
     ok(*train, "--answer-keys", "from-1")
     assert Run(Path("runs/default")).manifest.answer_keys == "from-1"
     assert len(ok(*train)["epochs"]) == 2
-    assert "answer_keys: has from-1" in refused(*train, "--answer-keys", "from-0")
+    assert "with this --answer-keys" in refused(*train, "--answer-keys", "from-0")
     Path("test.csv").rename("new.csv")
     assert ok("eval")["overall"] == ok("eval", "--data", "new.csv")["overall"] == 100
     Path("r.json").write_text(json.dumps([{"question_id": n, "answer": 2} for n in range(1, 13)]))

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError, examples, unknown
+from pipeline.questions.answer_map_file import read_answer_map
+from pipeline.questions.answers import answer_class
 from pipeline.questions.choices import EARLIER, READINGS
 from pipeline.questions.columns import (
     Columns,
@@ -26,7 +28,7 @@ from pipeline.questions.discovery.candidates import (
     scan_splits,
 )
 from pipeline.questions.discovery.file_sets import best_set, file_sets, files_by_split
-from pipeline.questions.splits import split_in, split_name, split_word
+from pipeline.questions.splits import parse_splits, split_in, split_name, split_word
 from pipeline.system.console import say
 
 StrPath = str | os.PathLike[str]
@@ -42,6 +44,8 @@ def find_data(
     columns: str | Mapping[str, object] | None = None,
     answer_keys: str | None = None,
     remembered: str | None = None,
+    splits: str | Mapping[str, Any] | None = None,
+    answer_map: Any = None,
 ) -> DataSet:
     """`data` is a folder, any file of the data set, or SPLIT=PATH for each split.
 
@@ -51,7 +55,7 @@ def find_data(
     """
     if answer_keys not in (None, *READINGS):
         raise unknown("--answer-keys", str(answer_keys), READINGS)
-    mapping, given = parse_columns(columns), _pairs(data)
+    mapping, given = parse_columns(columns), given_paths(data)
     for _, path in given:
         if not path.exists():
             raise PipelineError(f"{path} does not exist. Give --data the folder of your questions.")
@@ -80,7 +84,10 @@ def find_data(
     )
     found = replace(found, columns=mapping, named=None if recorded else found.named)
     found.asked_keys, found.remembered = answer_keys, None if answer_keys else remembered
+    found.split_values, found.answer_map = parse_splits(splits), read_answer_map(answer_map)
     _check_columns(found)
+    if found.split_values:
+        _check_splits(found)
     if found.passed_over:
         say(
             f"Reading the data set of {found.anchor}, and passing over "
@@ -89,7 +96,7 @@ def find_data(
     return found
 
 
-def _pairs(data: Any) -> list[tuple[str, Path]]:
+def given_paths(data: Any) -> list[tuple[str, Path]]:
     if isinstance(data, Mapping):
         return [
             (split_name(split), Path(path))
@@ -211,6 +218,22 @@ def _data_set(sources: list[QuestionFile], seen: Iterable[Candidate]) -> DataSet
     if by_folder and len({path.parent for path in used}) == 1:
         data.given = [(source.split, source.path) for source in sources]
     return data
+
+
+def _check_splits(data: DataSet) -> None:
+    has = {answer_class(c): c for source in data.sources for c in data.split_cells(source) if c}
+    if not has:
+        raise PipelineError(
+            f"--splits names values of the split column, and {data.anchor} has none. Name it with "
+            f"--columns split=FIELD. {found_fields(data.sources[0].names)} To make a split of "
+            "whole files, give --data SPLIT=PATH for each."
+        )
+    if odd := [value for value in data.split_values if value not in has]:
+        raise PipelineError(
+            f"--splits names '{odd[0]}', and the split column has: {examples(has.values(), 20)}."
+        )
+    if others := [cell for value, cell in has.items() if value not in data.split_values]:
+        say(f"Values that --splits does not name are splits of their own: {examples(others)}.")
 
 
 def _check_columns(data: DataSet) -> None:

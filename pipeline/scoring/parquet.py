@@ -7,17 +7,18 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from eval.prediction.writers import Content, text
 from pipeline.questions.formats.batches import chunks
+from pipeline.scoring.writers import Content, text
 
 ROWS_TOGETHER = 8192
-NUMBERS = ("confidence", "probability")
+OUR_TYPES = dict.fromkeys(("confidence", "probability", "score"), pa.float64())  # the rest are text
+OUR_TYPES["answer_was_trained"] = pa.bool_()
 UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
 def write_parquet(file: BinaryIO, content: Content) -> None:
     own = _fitting(content, _inferred(content))
-    added = [pa.float64() if name in NUMBERS else pa.string() for name in content.names[len(own) :]]
+    added = [OUR_TYPES.get(name, pa.string()) for name in content.names[len(own) :]]
     schema = pa.schema(zip(content.names, own + added, strict=True))
     with pq.ParquetWriter(file, schema) as writer:
         for columns in _columns(content):

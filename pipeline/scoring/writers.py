@@ -1,4 +1,4 @@
-"""`predict`'s table in each format, a row at a time. Users' text stays text."""
+"""The user's rows with our answers, in each format, a row at a time. Users' text stays text."""
 
 import codecs
 import csv
@@ -16,10 +16,11 @@ import msgspec
 
 from pipeline.errors import PipelineError
 from pipeline.scoring.results import spreadsheet_text
+from pipeline.system.console import say
 
 SHEET_ROWS, SHEET_COLUMNS, SHEET_CHARACTERS = 1_048_576, 16_384, 32_767
 SHEET_DIGITS = 15
-OTHER_FORMAT = "End --output in .csv, .jsonl or .parquet."
+OTHER_FORMAT = "End the file's name in .csv, .jsonl or .parquet."
 
 _json = msgspec.json.Encoder(enc_hook=str).encode
 
@@ -50,10 +51,24 @@ def text(cell: Any) -> str:
     return _json(cell).decode() if isinstance(cell, list | tuple | dict | bool) else str(cell)
 
 
-def check_name(output: Path) -> None:
+def output_names(own: Sequence[str], added: Sequence[str]) -> list[str]:
+    """Other commands find our columns by name, so a namesake of the user's gives way."""
+    names, taken = [], {name.casefold() for name in own}
+    for name in own:
+        new = name
+        if name.casefold() in added:
+            while new.casefold() in taken:
+                new = f"input_{new}"
+            taken.add(new.casefold())
+            say(f"The table's own column '{name}' is kept as '{new}'.")
+        names.append(new)
+    return [*names, *added]
+
+
+def check_name(output: Path, option: str = "--output") -> None:
     if output.suffix.lower() not in WRITERS:
         raise PipelineError(
-            f"Cannot tell the format of {output.name}. End --output in {', '.join(WRITERS)}."
+            f"Cannot tell the format of {output.name}. End {option} in {', '.join(WRITERS)}."
         )
 
 
@@ -76,10 +91,13 @@ def check_cells(output: Path, row: int, cells: Iterable[Any]) -> None:
 
 
 def write(scratch: Path, output: Path, content: Content) -> None:
-    names, records, source = content
-    whole = Content(_encodable([*names]), lambda: map(_encodable, records()), source)
     with scratch.open("wb") as file:
-        WRITERS[output.suffix.lower()](file, whole)
+        write_to(file, output.suffix.lower(), content)
+
+
+def write_to(file: BinaryIO, suffix: str, content: Content) -> None:
+    names, records, source = content
+    WRITERS[suffix](file, Content(_encodable([*names]), lambda: map(_encodable, records()), source))
 
 
 def _delimited(file: BinaryIO, content: Content, delimiter: str) -> None:
@@ -115,7 +133,7 @@ def _json_list(file: BinaryIO, content: Content) -> None:
 
 
 def _parquet(file: BinaryIO, content: Content) -> None:
-    from eval.prediction.parquet import write_parquet
+    from pipeline.scoring.parquet import write_parquet
 
     write_parquet(file, content)
 
