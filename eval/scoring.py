@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pipeline.inference.replies import count_note
 from pipeline.scoring.accuracy import left_out_notes, scored_by
 from pipeline.scoring.breakdown import kind_rows
 from pipeline.scoring.intervals import Difference, seeds_in_words
@@ -21,6 +22,8 @@ def as_table(result: dict[str, Any]) -> str:
             lines += [title, *rows, ""]
     lines.append(f"{heading}, scored by {scored_by(result)}")
     lines.append(f"  {'overall':<{width}}{result['overall']:6.2f}  {_interval(result)}")
+    if result.get("unfamiliar", {}).get("rows"):
+        lines.append(count_note(result["unfamiliar"]))
     lines += [*_further(result), *_cautions(result)]
     lines += [f"{key}\t{value:.2f}" for key, value in result.get("perQuestion", {}).items()]
     lines += [f"Details: {result['details']}"] if "details" in result else []

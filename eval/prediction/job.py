@@ -15,8 +15,8 @@ from pipeline.data.options import DataOptions
 from pipeline.data.pictures import Folders
 from pipeline.errors import PipelineError
 from pipeline.inference.arguments import checked
-from pipeline.inference.explanation import Outcome
 from pipeline.inference.predictor import TrainedRun
+from pipeline.inference.replies import Outcome, count_note, count_unfamiliar
 from pipeline.pictures.decoding import Job
 from pipeline.pictures.sources import file_stamp
 from pipeline.runs.manifest import encode
@@ -85,9 +85,8 @@ def _fingerprint(model: TrainedRun) -> str:
     """It changes whenever the run's answers may have."""
     members = [[encode(run.manifest), run.vocabulary()] for run in model.members]
     network = model.ensemble
-    return json_hash(
-        [members, quick_hash(network.state_dict()), network.weights, network.temperature]
-    )
+    tensors = quick_hash(network.state_dict() | model.familiarity)
+    return json_hash([members, tensors, network.weights, network.temperature])
 
 
 def _questions(
@@ -130,7 +129,7 @@ def _records(
         yield [*(row.cells[name] for name in rows.names), *cells(outcome).values()]
 
 
-def _counts(journal: Journal, least: float) -> dict[str, int]:
+def _counts(journal: Journal, least: float) -> dict[str, Any]:
     counts = Counter({"predicted": 0, "failed": 0, "unsure": 0, "unscored": 0})
     for number, (outcome, unscored) in enumerate(journal.outcomes(), 1):
         if outcome.probability is None:
@@ -139,7 +138,7 @@ def _counts(journal: Journal, least: float) -> dict[str, int]:
                 say(f"Question {number:,}: {outcome.error}")
             continue
         counts["predicted"] += 1
-        counts["unsure"] += outcome.probability < least
+        counts["unsure"] += outcome.is_unsure(least)
         counts["unscored"] += unscored
     if counts["failed"] > FAILURES_SHOWN:
         say(f"The `error` column gives the reason for each of the {counts['failed']:,} failures.")
@@ -148,4 +147,7 @@ def _counts(journal: Journal, least: float) -> dict[str, int]:
             f"In {counts['unscored']:,} rows a choice was never a training answer, and this run "
             "cannot score such. Their answers and confidence are among the other choices."
         )
-    return dict(counts)
+    odd = count_unfamiliar(outcome.unfamiliar.split() for outcome, _ in journal.outcomes())
+    if odd["rows"]:
+        say(f"{count_note(odd)} They have no confidence: see the `unfamiliar` column.")
+    return {**counts, "unfamiliar": odd}

@@ -16,17 +16,18 @@ from typing import NamedTuple
 
 from pipeline.errors import PipelineError
 from pipeline.inference.arguments import Question
-from pipeline.inference.explanation import Outcome
+from pipeline.inference.replies import Outcome
 from pipeline.system.files import PARTIAL, second_writer
 
 SAVE_SECONDS = 1.0
 TABLES = """
 PRAGMA locking_mode = EXCLUSIVE;
 BEGIN EXCLUSIVE;
-CREATE TABLE IF NOT EXISTS answers (
-    key BLOB PRIMARY KEY, prediction TEXT, confidence REAL, runner_up TEXT, error TEXT, unscored INT
+CREATE TABLE IF NOT EXISTS outcomes (
+    key BLOB PRIMARY KEY, prediction TEXT, confidence REAL, runner_up TEXT, error TEXT,
+    unfamiliar TEXT, unscored INT
 ) WITHOUT ROWID;
-DELETE FROM answers WHERE error IS NOT NULL;
+DELETE FROM outcomes WHERE error IS NOT NULL;
 CREATE TEMP TABLE asked (key BLOB, picture INT, question TEXT, choices TEXT, error TEXT);
 COMMIT;
 """
@@ -56,7 +57,7 @@ class Journal:
         self._connection.executemany("INSERT INTO asked VALUES (?, ?, ?, ?, ?)", records)
         execute(
             "CREATE TEMP TABLE waiting AS SELECT key, picture, question, choices FROM asked "
-            "WHERE error IS NULL AND key NOT IN (SELECT key FROM answers) "
+            "WHERE error IS NULL AND key NOT IN (SELECT key FROM outcomes) "
             "GROUP BY key ORDER BY picture, min(rowid)"
         )
         counts = execute("SELECT picture, count(*) FROM waiting GROUP BY 1 ORDER BY 1").fetchall()
@@ -64,7 +65,7 @@ class Journal:
 
     def kept(self) -> int:
         """How many rows were answered before."""
-        query = "SELECT count(*) FROM asked JOIN answers USING (key)"
+        query = "SELECT count(*) FROM asked JOIN outcomes USING (key)"
         return int(self._connection.execute(query).fetchone()[0])
 
     def waiting(self) -> Iterator[Iterator[tuple[bytes, Question]]]:
@@ -75,7 +76,7 @@ class Journal:
     def add(self, key: bytes, outcome: Outcome, unscored: bool) -> None:
         """`unscored` is whether one of the choices could not be considered."""
         record = (key, *outcome, unscored)
-        self._connection.execute("REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?)", record)
+        self._connection.execute("REPLACE INTO outcomes VALUES (?, ?, ?, ?, ?, ?, ?)", record)
         if time.monotonic() - self._saved >= SAVE_SECONDS:
             self.save()
 
@@ -86,8 +87,9 @@ class Journal:
     def outcomes(self) -> Iterator[tuple[Outcome, bool]]:
         """For each row, in order."""
         query = (
-            "SELECT prediction, confidence, runner_up, coalesce(asked.error, answers.error), "
-            "unscored FROM asked LEFT JOIN answers USING (key) ORDER BY asked.rowid"
+            "SELECT prediction, confidence, runner_up, coalesce(asked.error, outcomes.error), "
+            "coalesce(unfamiliar, ''), unscored "
+            "FROM asked LEFT JOIN outcomes USING (key) ORDER BY asked.rowid"
         )
         return ((Outcome(*row[:-1]), bool(row[-1])) for row in self._reading.execute(query))
 
@@ -106,7 +108,7 @@ def journal_for(output: Path) -> Iterator[Journal]:
                 is_needed = False
             finally:
                 connection.commit()
-                is_needed &= bool(connection.execute("SELECT 1 FROM answers LIMIT 1").fetchall())
+                is_needed &= bool(connection.execute("SELECT 1 FROM outcomes LIMIT 1").fetchall())
     except sqlite3.DatabaseError as error:
         if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
             raise second_writer(output) from None

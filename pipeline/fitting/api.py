@@ -37,6 +37,7 @@ from pipeline.system.devices import borrowed, claim_device
 from pipeline.system.files import locked
 from pipeline.system.places import DEFAULT_RUN
 from pipeline.training.baseline import QUESTION_ONLY
+from pipeline.training.description import describe_fitted
 from pipeline.training.distributed import Ranks
 from pipeline.training.folds import Scores, fold_path, pooled, pooled_units
 
@@ -134,6 +135,7 @@ def fit(
 def _fit(fitting: Fitting) -> tuple[dict[str, Any], Evaluation, Evaluation]:
     candidates = fitting.run()
     done, alone = _evaluations(fitting, fitting.splits.read(fitting.held.split.name))
+    describe_fitted(done, alone.overall, fitting.splits.training)
     gain = paired_difference(done.scores, alone.scores, done.units)
     summary = summarize(done.split, done.answers, done.rule)
     return (

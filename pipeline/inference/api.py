@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from pipeline.data.options import DataOptions
 from pipeline.errors import MissingPicturesError, PipelineError, StoreNeededError
+from pipeline.inference.details import check_details, details_of, write_details
+from pipeline.inference.replies import count_unfamiliar
 from pipeline.questions.choices import EARLIER
 from pipeline.questions.dataset import DataSet, submission_note
 from pipeline.questions.formats.memory import ROWS, are_same_rows, saved_rows
@@ -21,7 +23,6 @@ from pipeline.runs.folder import Run, SavedModel, is_finished, open_run
 from pipeline.runs.record import other_seeds
 from pipeline.scoring.accuracy import is_official, question_scores, summarize
 from pipeline.scoring.breakdown import Groups, by_kind, groups_by, scores_by
-from pipeline.scoring.details import check_details, details_of, write_details
 from pipeline.scoring.intervals import accuracy_interval, over_seeds, units_of
 from pipeline.scoring.results import (
     check_name,
@@ -84,10 +85,7 @@ def evaluate(
             found, questions, answers = _of_file(Path(results), run, split, options)
             groups = groups_by(found, questions, by)
             if table is not None:
-                blank, scores = [None] * len(answers), question_scores(questions, answers, rule)
-                added: dict[str, Any] = {"prediction": answers, "confidence": blank}
-                added |= {"score": np.round(100 * scores, 2).tolist(), "answer_was_trained": blank}
-                write_details(table, details_of(found, questions, added), len(answers))
+                write_details(table, details_of(found, questions, answers, rule), len(answers))
         return _result(questions, answers, Path(results), table, rule, per_question, groups)
 
     from pipeline.inference.labels import with_changes_noted
@@ -106,7 +104,7 @@ def evaluate(
         groups, rule = groups_by(done.data, done.split, by), rule or done.rule
         file = _write(done, path, Path(output) if output else None, bool(folders or features))
         if table is not None:
-            content = details_of(done.data, done.split, done.columns(rule))
+            content = details_of(done.data, done.split, done.answers, rule, done)
             write_details(table, content, len(done.split))
         done, seeds = with_changes_noted(done), seed_scores(done, rule)
     if note := submission_note(done.data, done.split):
@@ -119,6 +117,7 @@ def evaluate(
         "images": len(done.located.images.keys),
         "left_out": done.located.skipped,
         "finished": None if path.is_file() else is_finished(done.run),
+        "unfamiliar": count_unfamiliar(done.unfamiliar),
         "warnings": done.warnings,
         **seeds,
     }

@@ -21,9 +21,8 @@ from pipeline.errors import PipelineError, examples
 from pipeline.inference.answering import answer_texts, predict
 from pipeline.inference.predictor import TrainedRun
 from pipeline.priors import prior_class
-from pipeline.questions.answers import answer_class
 from pipeline.questions.dataset import DataSet
-from pipeline.questions.table import Split, distinct, flat_answers
+from pipeline.questions.table import Split, distinct
 from pipeline.runs.folder import TRAINED_ON, Run, SavedModel, is_finished
 from pipeline.runs.manifest import Manifest
 from pipeline.runs.weights import check_store
@@ -49,6 +48,7 @@ class Answered:
     warnings: list[str]
     run: SavedModel[Any]
     pictures: Pictures = field(kw_only=True)
+    flagged: list[list[str]] = field(kw_only=True, default_factory=list)  # found while answering
 
     @property
     def split(self) -> Split:
@@ -73,33 +73,9 @@ class Answered:
         alone = np.array([not group for group in groups])[group_of]
         return np.where(alone, len(groups) + self.located.images.of_question, group_of)
 
-    def columns(self, rule: str | None = None) -> dict[str, list[Any]]:
-        """What `eval --details` adds to the user's rows. The first are `predict`'s."""
-        blank, figures = (
-            [None] * len(self.split),
-            np.round(self.confidence.astype(float), 6).tolist(),
-        )
-        found = {
-            "prediction": self.answers,
-            "confidence": figures,
-            "score": blank,
-            "answer_was_trained": blank,
-        }
-        if self.split.answered:
-            scores = question_scores(self.split, self.answers, rule or self.rule)
-            answers, owner = flat_answers(self.split.table)
-            known, answer_map = self.model.vocabulary.answers, self.split.answer_map
-            classes = {
-                answer_class(a) for a in [*known, *(answer_map.apply(known) if answer_map else ())]
-            }
-            is_known = [answer_class(answer) in classes for answer in answers.to_pylist()]
-            found["score"] = np.round(100 * scores, 2).tolist()
-            found["answer_was_trained"] = (np.bincount(owner, is_known) > 0).tolist()
-        return (
-            found
-            if self.model.calibrated
-            else found | {"confidence": blank, "probability": figures}
-        )
+    @cached_property
+    def unfamiliar(self) -> list[list[str]]:
+        return self.flagged
 
 
 @dataclass(frozen=True)
@@ -108,6 +84,11 @@ class Evaluation(Answered):
 
     stores: list[FeatureStore]  # each member's
     inputs: list[Examples]
+
+    @cached_property
+    def unfamiliar(self) -> list[list[str]]:
+        """It reads the features again, so only those who ask pay for it."""
+        return self.model.unfamiliar(self.inputs, np.arange(len(self.answers)))
 
 
 def rule_for(manifest: Manifest, split: Split) -> str | None:

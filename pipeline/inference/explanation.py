@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from pipeline.data.examples import Examples
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
-from pipeline.inference import replies
 from pipeline.inference.answering import Scored, not_finite
 from pipeline.inference.arguments import Picture, job_for
+from pipeline.inference.replies import Outcome
 from pipeline.models.ensemble import ABSENT, Ensemble
 from pipeline.models.interface import Model, Output
 from pipeline.pictures.images import BadImageError, picture_of
@@ -38,18 +38,6 @@ class Answers(list[Answer]):
     unfamiliar: Sequence[str] = ()
 
 
-class Outcome(NamedTuple):
-    """What predict's journal keeps."""
-
-    prediction: str | None = None
-    probability: float | None = None
-    runner_up: str | None = None
-    error: str | None = None
-
-    def as_row(self, min_confidence: float, calibrated: bool) -> dict[str, Any]:
-        return replies.Outcome(*self).as_row(min_confidence, calibrated)
-
-
 class Explanation(NamedTuple):
     """None marks a part that the model lacks. With an `error`, there are no answers."""
 
@@ -71,13 +59,10 @@ class Explanation(NamedTuple):
         scored = [answer for answer in self.answers if answer.answer not in self.unscored]
         best, second, *_ = [*scored, Answer(), Answer()]
         ranked = best.get("answer"), best.get("probability"), second.get("answer")
-        return Outcome(*ranked, self.error)
+        return Outcome(*ranked, self.error, " ".join(self.unfamiliar))
 
     def as_row(self, min_confidence: float = 0.0) -> dict[str, Any]:
-        row = replies.Outcome(*self.outcome, " ".join(self.unfamiliar)).as_row(
-            min_confidence, self.calibrated
-        )
-        return row | {"unfamiliar": list(self.unfamiliar)}
+        return self.outcome.as_row(min_confidence, self.calibrated)
 
     def figure(self, answer: Answer) -> str:
         """A percentage would be read as the chance of being right."""

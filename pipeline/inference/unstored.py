@@ -60,12 +60,12 @@ def answer_located(
     if run and (stores := _stores_with(located, pictures, run, features)):
         return evaluate_on(run, model, data, located, stores, is_own)
     skip_missing |= saved.first.manifest.division.skip_missing
-    located, answers, confidence = _answer(model, located, pictures, skip_missing)
+    located, answers, confidence, unfamiliar = _answer(model, located, pictures, skip_missing)
     overlap, warnings = cautions(run, model, located, pictures)
     if any(isinstance(member, Packed) and member.has_lost_words for member in model.members):
         warnings.append(f"{saved.path} {LOST_WORDS}")
     parts = (answers, np.array(confidence), overlap, warnings, saved)
-    return Answered(model, data, is_own, located, *parts, pictures=pictures)
+    return Answered(model, data, is_own, located, *parts, pictures=pictures, flagged=unfamiliar)
 
 
 def answer_alike(model: TrainedRun, done: Answered, features: Sequence[str] = ()) -> Answered:
@@ -96,12 +96,12 @@ def _known(run: SavedModel[Run]) -> Mapping[str, Entry]:
 
 def _answer(
     model: TrainedRun, located: Located, pictures: Pictures, skip_missing: bool
-) -> tuple[Located, list[str], list[float]]:
+) -> tuple[Located, list[str], list[float], list[list[str]]]:
     """Some damage shows only when a picture is decoded. Its questions are then left out too."""
     images, table = located.images, located.table
     jobs = [Job(name, source_of(pictures.index[name].origin, name)) for name in images.names]
     asked = images.of_question.tolist(), table["question"].to_pylist(), table["choices"].to_pylist()
-    best, errors = {}, dict[str, None]()
+    best, odd, errors = {}, {}, dict[str, None]()
     with (
         Progress("Answering", len(table), "questions") as progress,
         closing(model.answer_rows(jobs, *asked, top=1)) as answered,
@@ -109,6 +109,7 @@ def _answer(
         for row, found in answered:
             if not found.error:
                 best[row] = found.answers[0] if found.answers else None
+                odd[row] = list(found.unfamiliar)
             elif skip_missing:
                 errors[found.error] = None
             else:
@@ -121,4 +122,5 @@ def _answer(
         say(f"Left out {lost:,} more questions. {examples(errors, 3)}")
         located = replace(located.take(np.array(rows)), skipped=located.skipped + lost)
     each = [best[row] for row in rows]
-    return located, [a.answer if a else "" for a in each], [a.probability if a else 0 for a in each]
+    sure = [a.probability if a else 0 for a in each]
+    return located, [a.answer if a else "" for a in each], sure, [odd[row] for row in rows]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-BINS, FEWEST = 10, 20
+BINS = 10
 THRESHOLDS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
@@ -46,12 +46,3 @@ def coverage(confidence: NDArray, scores: NDArray) -> list[dict[str, Any]]:
         for least in THRESHOLDS
         if (kept := confidence.astype(float) >= least).any()
     ]
-
-
-def suggested(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
-    """Of `coverage`'s rows, the first that halves the share of wrong answers and keeps enough."""
-    wrong = 100 - rows[0]["accuracy"]
-    better = (
-        r for r in rows if 0 < wrong >= 2 * (100 - r["accuracy"]) and r["questions"] >= FEWEST
-    )
-    return next(better, None)

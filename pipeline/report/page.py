@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from pipeline.inference.card import suggested_threshold
+from pipeline.inference.details import details_of
 from pipeline.inference.evaluation import Answered
 from pipeline.report.analysis import Confusion
 from pipeline.report.charts import chart
-from pipeline.report.confidence import reliability, suggested
+from pipeline.report.confidence import reliability
 from pipeline.report.heat import GRADIENT
 from pipeline.report.words import data_files
 from pipeline.scoring.accuracy import left_out_notes, scored_by
 from pipeline.scoring.breakdown import kind_rows
-from pipeline.scoring.details import details_of
 from pipeline.scoring.writers import Content, write_to
 from pipeline.settings import flat
 
@@ -86,10 +87,10 @@ def render(
         {"seeds": None} | result | {"rule": scored_by(result), "notes": left_out_notes(result)},
         tables=tables,
         by_tables=_by_tables(result),
-        details=_download(details_of(done.data, done.split, done.columns())),
+        details=_download(details_of(done.data, done.split, done.answers, done.rule, done)),
         files=data_files(done),
         pictures=len(done.located.images.keys),
-        threshold=suggested(result["coverage"]),
+        threshold=suggested_threshold(done.confidence, done.scores),
         charts=_charts(tables, evaluations),
         gallery=cards,
         figure=_figure(done),

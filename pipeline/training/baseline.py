@@ -6,15 +6,13 @@ import torch
 
 from pipeline.data.options import DataOptions
 from pipeline.data.splits import Splits
-from pipeline.runs.folder import Run, SavedModel, is_run
+from pipeline.runs.folder import QUESTION_ONLY, Run, SavedModel, is_run
 from pipeline.settings import FIELDS, MODELS, Asked, flat
 from pipeline.store.reader import FeatureStore
 from pipeline.system.console import say, silenced
 from pipeline.training.distributed import Ranks
 from pipeline.training.start import Job, check_data
 from pipeline.training.train import train_job
-
-QUESTION_ONLY = "question-only"
 
 
 def blind(asked: Asked) -> Asked:

@@ -27,6 +27,7 @@ from pipeline.text.word_vectors import check_source
 from pipeline.training import start
 from pipeline.training.attention_report import describe_attention
 from pipeline.training.defaults import Facts, resolve
+from pipeline.training.description import describe_trained
 from pipeline.training.distributed import Ranks
 from pipeline.training.loop import Trainer
 from pipeline.training.messages import describe_splits, note_other_features
@@ -118,6 +119,7 @@ def opened(job: Job, ranks: Ranks) -> Iterator[tuple[Trainer, dict[str, Any]]]:
 def train_job(job: Job, ranks: Ranks) -> dict[str, Any]:
     with opened(job, ranks) as (trainer, leaks):
         position = trainer.train()
+        ranks.on_leader(lambda: describe_trained(job.path, job.splits, ranks.device))
     result = {"run": str(job.path), "epochs": position.history, "best_epoch": position.best_epoch}
     if job.tuning is not None and ranks.leads:
         with torch.no_grad():

@@ -27,9 +27,12 @@ def members_of(pack):
 
 @pytest.mark.parametrize("kind", ["relation", "attention-gamma", "fit-best"])
 def test_a_pack_tells_nothing_of_the_data(project, tiny, kind):
+    rare = "Is that a wart?"  # a question of five pictures or more may be an example
+    with Path("train.csv").open("a") as file:
+        file.writelines(f"{number}.png,{rare},no\n" for number in range(9, 13))
     ok("pack", "--run", train_kind(kind, tiny), "--output", "model.vqa")
     content = Path("model.vqa").read_bytes()
-    for secret in (project.name, tiny["blip"].parent.name, QUESTION, ".csv", ".png", ".zarr"):
+    for secret in (project.name, tiny["blip"].parent.name, rare, ".csv", ".png", ".zarr"):
         assert secret.encode() not in content
     for member in members_of("model.vqa"):
         assert not {"last.safetensors", "trained_on.safetensors"} & member["files"].keys()

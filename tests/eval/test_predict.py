@@ -21,7 +21,7 @@ from tests.support.project import COLORS, SMALL, invoke, ok, picture, refused
 from tests.support.tables import read_rows
 
 COLOR = "What color is it?"
-ADDED = ("prediction", "confidence", "runner_up", "error")
+ADDED = ("prediction", "confidence", "runner_up", "error", "unfamiliar")
 EVERY = ("predict", "--images", "images", "--question", COLOR)
 pytestmark = pytest.mark.usefixtures("small")
 
@@ -105,7 +105,7 @@ CELLS = st.recursive(
 def test_any_column_can_be_written():
     @given(st.lists(CELLS, min_size=1, max_size=4), st.sampled_from(["parquet", "jsonl", "csv"]))
     def check(cells, kind):
-        records = [[cell, "yes", 0.5, None, None] for cell in cells]
+        records = [[cell, "yes", 0.5, None, None, ""] for cell in cells]
         content = writers.Content(["own", *ADDED], lambda: iter(records), None)
         writers.write(path := Path(f"any.{kind}"), path, content)
         assert [row["prediction"] for row in read_rows(path.name)] == ["yes"] * len(cells)

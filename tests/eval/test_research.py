@@ -184,7 +184,7 @@ def test_details_are_the_users_rows_with_predicts_answers(small, suffix):
     assert list(out[0])[:9] == ["note", "input_score", "image", "question", "answer", *added]
     for ours, theirs in zip(out, predicted, strict=True):
         assert (ours["note"], ours["prediction"]) == (theirs["note"], theirs["prediction"])
-        assert float(ours["confidence"]) == pytest.approx(theirs["confidence"], abs=0.02)
+        assert float(ours["confidence"] or 0) == pytest.approx(theirs["confidence"] or 0, abs=0.02)
         assert float(ours["score"]) == 100 * (ours["prediction"] == ours["answer"])
         assert str(ours["answer_was_trained"]).lower() == json.dumps(ours["answer"] != "teal")
     again = ok("eval", "--data", "own/rows.csv", "--results", f"out{suffix}")
