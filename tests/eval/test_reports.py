@@ -12,9 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from pipeline.report import gallery
 from pipeline.report.confidence import calibration_error, coverage
 from pipeline.scoring.intervals import accuracy_interval, paired_difference
-from tests.support.browser import overflows, resize, shown
+from tests.support.browser import overflows, resize, shown, until
 from tests.support.project import invoke, ok, refused
 
 MARKUP = "<img src=x onerror=document.title=1></script><b>$\\frac$"
@@ -67,6 +68,36 @@ def test_the_report_in_a_browser(small, browser):
         browser.find_element("id", field).send_keys(text)
         counts.append(len(shown(browser, "figure")))
     assert (counts, browser.title) == ([19, 6, 1, 0], "Report on val.csv (val): runs/default")
+
+
+def test_a_confusion_leads_to_its_examples_and_filters_outlast_back(small, browser, monkeypatch):
+    add_to_val(*(f"{n % 6 + 3}.png,Name tint {n},shade {n // 2}" for n in range(8)))
+    monkeypatch.setattr(gallery, "CARDS", 20)
+    page = Path(ok("report", "--skip-baseline", "--by", "question")["report"]).absolute()
+    browser.get(page.as_uri())
+    resize(browser, 390, 700)
+    cut_off = (
+        "return [...document.querySelectorAll('.scroll')].some(e => e.scrollWidth > e.clientWidth)"
+    )
+    assert not browser.execute_script(cut_off)
+    links = browser.find_elements("css selector", "#confusions a")
+    for link, (expected, answered, _) in zip(
+        links, table_in(page.read_text(), "confusions")[1:], strict=True
+    ):
+        link.click()
+        assert set(shown(browser, "figure b")) == {answered}
+        assert all(f"Expected: {expected}" in card for card in shown(browser, "figure"))
+    browser.find_element("css selector", "figure:not([hidden]) .picture").click()
+    assert ".png" in shown(browser, "dialog")[0]
+
+    browser.get(page.as_uri())
+    browser.find_element("id", "search").send_keys("Expected: shade")
+    cards = shown(browser, "figure")
+    assert len(cards) == 8
+    browser.execute_script("addEventListener('unload', () => {})")  # so that Back loads it again
+    browser.get("about:blank")
+    browser.back()
+    until(browser, lambda: shown(browser, "figure") == cards)
 
 
 def test_what_was_left_out_or_trained_on_is_said_and_the_hint_works(small):

@@ -99,7 +99,7 @@ def test_a_later_file_is_trained_on_though_its_ids_repeat(project, old):
 def test_answers_that_look_alike():
     same = [
         ["x-ray", "xray", "X ray", "x-rays", "X-Ray."],
-        ["liver, heart", "Heart; liver"],
+        ["liver, heart", "Heart; liver", "heart and liver"],
         ["pneumonia", "pnemonia", "pneumonea", "the pneumonia"],
         ["3 cm", "3cm"],
         ["œdème", "œdeme"],
@@ -119,6 +119,7 @@ def test_answers_that_look_alike():
         "2 x 3",
     ]
     apart += ["3 x 2", "hyperdense", "hypodense", "hepatitis B", "hepatitis C", "左肺", "右肺", "?"]
+    apart += ["left lung, right", "right lung, left", "yellow", "mellow"]
     groups = look_alikes((answer, 1) for answer in [*chain(*same), *apart])
     assert [[answer for answer, _ in group] for group in groups] == same
 
