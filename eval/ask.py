@@ -16,7 +16,7 @@ from pipeline.inference.replies import unfamiliar_note
 @click.argument("question")
 @asking.choices
 @click.option("--top", type=click.IntRange(1), default=5, help="Answers to show.  [default: 5]")
-@click.option("--plot", type=PATH, metavar="FILE", help="Draw where the model looked.")
+@click.option("--plot", type=PATH, metavar="FILE", help="Draw what the answer rests on.")
 @asking.model
 @options.as_json
 def ask(
@@ -41,7 +41,7 @@ def ask(
 
     asked = checked(question, asking.typed_choices(choices))
     model = asking.loaded(min_confidence=min_confidence, **loading)
-    (explained,) = model.explain(image, asked.text, top, [asked.choices])
+    (explained,) = model.explain(image, asked.text, top, [asked.choices], plot is not None)
     if plot is not None:
         explained.plot(image, plot)
     result = asking.reply(explained, min_confidence)

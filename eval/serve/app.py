@@ -32,16 +32,19 @@ def make_app(worker: ModelWorker, hosts: Hosts) -> ASGIApp:
     async def health(_: Request) -> Response:
         return JSONResponse(worker.health)
 
+    async def info(_: Request) -> Response:
+        return JSONResponse(worker.info)
+
     async def pictures(request: Request) -> Response:
         async with _form(request) as form:
             upload = _upload(form)
-            return JSONResponse(await worker.in_turn(worker.show, upload, request.is_disconnected))
+            return JSONResponse(await worker.in_turn(worker.show(upload), request.is_disconnected))
 
     async def ask(request: Request) -> Response:
         async with _form(request) as form:
             asked = _asked(form, worker.min_confidence)
             worker.model.check_min_confidence(asked.min_confidence)
-            return JSONResponse(await worker.in_turn(worker.ask, asked, request.is_disconnected))
+            return JSONResponse(await worker.in_turn(worker.ask(asked), request.is_disconnected))
 
     routes = [
         *(
@@ -49,6 +52,7 @@ def make_app(worker: ModelWorker, hosts: Hosts) -> ASGIApp:
             for address, (name, kind) in FILES.items()
         ),
         Route("/api/health", health),
+        Route("/api/info", info),
         Route("/api/pictures", pictures, methods=["POST"]),
         Route("/api/ask", ask, methods=["POST"]),
     ]

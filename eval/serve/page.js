@@ -3,24 +3,29 @@ const $ = (id) => document.getElementById(id);
 const copyOf = (id) => $(id).content.firstElementChild.cloneNode(true);
 const [GONE, TOO_LARGE] = [410, 413];
 const MOST_CARDS = 100;
-const [SECONDS, SECONDS_PER_MB] = [30, 2]; // to wait for a reply
+const [SECONDS, MAP_SECONDS, SECONDS_PER_MB] = [30, 180, 2]; // to wait for a reply
 // An answer is a guess if it is more likely wrong than right, or the next is nearly as likely.
 const [LIKELY, CLEAR_LEAD] = [0.5, 0.2];
+const LEAST_DROP = 0.01; // a map of smaller changes in probability would show only noise
 const NO_SERVER = "The server does not answer. Is “pipeline serve” still running?";
 
 let shown = null; // { file, key } of the picture on the page
 let arriving = null; // { file, ready } of another, while it is being read
-let mapped = null; // { question, attention } of the card whose map is on the picture
+let mapped = null; // { picture, fields, answer, attention } of the card whose map is wanted
+let mapping = null; // aborts the request for a map
 let choices = []; // for the next question
+let sees = false; // whether the model looks at pictures
 let maxBytes = Infinity;
 
 // The server
 
-async function post(address, fields) {
+async function post(address, fields, stop) {
   const body = new FormData();
   for (const [name, value] of Object.entries(fields)) body.append(name, value);
-  const seconds = Math.round(SECONDS + (SECONDS_PER_MB * (fields.image?.size ?? 0)) / 1e6);
-  const signal = AbortSignal.timeout(1000 * seconds);
+  const usual = fields.explain ? MAP_SECONDS : SECONDS;
+  const seconds = Math.round(usual + (SECONDS_PER_MB * (fields.image?.size ?? 0)) / 1e6);
+  const timeout = AbortSignal.timeout(1000 * seconds);
+  const signal = stop ? AbortSignal.any([timeout, stop]) : timeout;
   const response = await fetch(address, { method: "POST", body, signal }).catch(() => null);
   const reply = await response?.json().catch(() => null);
   if (response?.ok && reply) return reply;
@@ -37,12 +42,12 @@ async function upload(file) {
   throw new Error(`It is larger than the limit of ${maxBytes.toLocaleString("en")} bytes.`);
 }
 
-async function answerTo(picture, fields) {
+async function answerTo(picture, fields, stop) {
   try {
-    return await post("api/ask", { ...fields, picture: picture.key });
+    return await post("api/ask", { ...fields, picture: picture.key }, stop);
   } catch (error) {
     if (error.status !== GONE) throw error;
-    return post("api/ask", { ...fields, image: picture.file });
+    return post("api/ask", { ...fields, image: picture.file }, stop);
   }
 }
 
@@ -96,25 +101,40 @@ function display(picture, reply) {
 }
 
 function select(card, map) {
-  mapped = map?.attention ? map : null;
+  mapped = map;
   for (const other of $("answers").children) {
     const button = other.querySelector(".look");
     other.classList.toggle("current", other === card);
     button.setAttribute("aria-pressed", other === card);
-    button.textContent = other === card ? "Shown on the picture" : "Show where it looked";
+    button.textContent = other === card ? "Shown on the picture" : "Show what it rests on";
   }
-  if (mapped) {
-    $("heat").src = mapped.attention.image;
-    $("top").textContent = mapped.attention.top.toFixed(1);
-    $("colours").style.background = mapped.attention.scale;
-    $("about").textContent = mapped.question;
-  }
-  drawAttention();
+  showMap();
 }
 
-function drawAttention() {
-  $("toggle").hidden = !mapped;
-  $("heat").hidden = $("scale").hidden = !mapped || !$("show-heat").checked;
+// The first map of a picture takes seconds, so the answer does not wait for it.
+async function showMap() {
+  mapping?.abort();
+  const [map, { signal }] = [mapped, (mapping = new AbortController())];
+  $("toggle").hidden = !map;
+  $("heat").hidden = $("scale").hidden = $("no-map").hidden = true;
+  if (!map) return;
+  [$("answered").textContent, $("about").textContent] = [map.answer, map.fields.question];
+  if (!$("show-heat").checked) return;
+  const tell = (textContent) => Object.assign($("no-map"), { textContent, hidden: !textContent });
+  try {
+    tell("Covering each part in turn…");
+    map.attention ??= (await answerTo(map.picture, { ...map.fields, explain: 1 }, signal)).attention;
+  } catch (error) {
+    return signal.aborted || tell(error.message);
+  }
+  if (signal.aborted) return;
+  const { drop, image, top, scale } = map.attention;
+  if (drop < LEAST_DROP) return tell("No one part: covering any of them hardly weakens this answer.");
+  tell("");
+  $("heat").src = image;
+  $("top").textContent = Math.round(100 * top);
+  $("colours").style.background = scale;
+  $("heat").hidden = $("scale").hidden = false;
 }
 
 // Choices
@@ -149,7 +169,8 @@ function percent(probability) {
   return probability < 0.005 ? "<1%" : `${Math.round(100 * probability)}%`;
 }
 
-function verdictOf({ prediction, confidence, calibrated, answers }) {
+function verdictOf({ prediction, confidence, calibrated, unfamiliar, answers }) {
+  if (unfamiliar.length) return ["guess", prediction ?? "Not sure", "no confidence"];
   if (!calibrated) return ["rough", prediction, "no confidence: the model was not calibrated"];
   const sure = `${percent(confidence)} confidence`;
   if (prediction === null) return ["unsure", "Not sure", `at best ${sure}`];
@@ -157,20 +178,24 @@ function verdictOf({ prediction, confidence, calibrated, answers }) {
   return isGuess ? ["guess", prediction, `only a guess, ${sure}`] : ["likely", prediction, sure];
 }
 
-function fill(card, question, reply) {
+function fill(card, fields, reply) {
   const [kind, answer, detail] = verdictOf(reply);
   const [verdict, actions] = [".verdict", ".actions"].map((part) => card.querySelector(part));
   verdict.firstElementChild.textContent = answer;
   verdict.lastElementChild.textContent = detail;
   verdict.hidden = false;
   card.classList.add(kind);
+  const odd = card.querySelector(".unfamiliar");
+  const what = `${reply.unfamiliar.join(" and the ")} ${reply.unfamiliar[1] ? "are" : "is"}`;
+  odd.hidden = !reply.unfamiliar.length;
+  if (!odd.hidden) odd.textContent = `The ${what} unlike those that the model was trained on.`;
   card.querySelector(".waiting").remove();
   for (const { answer, probability } of reply.answers) {
     if (reply.unscored.includes(answer)) continue;
     const rank = copyOf("rank");
     rank.firstElementChild.textContent = answer;
     rank.querySelector("i").style.width = `${100 * probability}%`;
-    rank.lastElementChild.textContent = reply.calibrated ? percent(probability) : probability.toFixed(2);
+    rank.lastElementChild.textContent = reply.calibrated && odd.hidden ? percent(probability) : probability.toFixed(2);
     card.querySelector(".ranking").append(rank);
   }
   for (const [words, title] of [
@@ -180,14 +205,16 @@ function fill(card, question, reply) {
     const note = { className: "caution", textContent: `${title}: ${words.join(", ")}.` };
     if (words.length) actions.before(Object.assign(document.createElement("p"), note));
   }
-  const [look, map] = [card.querySelector(".look"), { question, attention: reply.attention }];
-  look.hidden = !reply.attention;
+  // An answer that is withheld, or that is about an unfamiliar input, has no evidence to show.
+  const hasMap = sees && reply.prediction !== null && odd.hidden;
+  const map = hasMap ? { picture: card.picture, fields, answer } : null;
+  const look = Object.assign(card.querySelector(".look"), { hidden: !hasMap });
   look.addEventListener("click", () => {
     $("show-heat").checked = true;
     select(card, map);
   });
   select(card, map);
-  $("status").textContent = `${answer}, ${detail}.`;
+  $("status").textContent = `${answer}, ${detail}. ${odd.textContent}`;
   if (card === $("answers").firstElementChild) reveal(card.querySelector(".head"));
 }
 
@@ -218,6 +245,7 @@ async function ask() {
   complain("");
   complain("", "refusal");
   $("answers").prepend(card);
+  $("offered").open = false;
   $("answers").children[MOST_CARDS]?.remove();
   $("question").value = "";
   setChoices([]);
@@ -231,8 +259,9 @@ async function ask() {
   await picture.ready;
   if (picture !== shown) return giveBack(); // it was refused, and the question was meant for it
   try {
-    const reply = await answerTo(picture, { question, choices: JSON.stringify(listed), explain: 1 });
-    if (card.isConnected) fill(card, question, reply); // or else another picture has come
+    const fields = { question, choices: JSON.stringify(listed) };
+    const reply = await answerTo(picture, fields);
+    if (card.isConnected) fill(card, fields, reply); // or else another picture has come
   } catch (error) {
     if (!card.isConnected) return;
     giveBack();
@@ -262,7 +291,7 @@ $("file").addEventListener("change", ({ target }) => {
 $("picture").addEventListener("load", ({ target }) => {
   $("frame").style.setProperty("--ratio", target.naturalWidth / target.naturalHeight);
 });
-$("show-heat").addEventListener("change", drawAttention);
+$("show-heat").addEventListener("change", showMap);
 
 document.addEventListener("paste", (event) => {
   const { files, types } = event.clipboardData;
@@ -284,10 +313,31 @@ for (const kind of ["dragover", "dragleave", "drop"]) {
   });
 }
 
-fetch("api/health", { signal: AbortSignal.timeout(1000 * SECONDS) })
-  .then((response) => response.json())
-  .then(({ run, answers, max_bytes }) => {
-    $("model").textContent = `${run} · ${answers.toLocaleString("en")} answers learnt`;
-    maxBytes = max_bytes;
-  })
-  .catch(() => complain(NO_SERVER));
+// The model
+
+function describe({ run, max_bytes }, { overall, images, encoders, facts, examples }) {
+  const score = overall !== null && `${Math.round(overall)}% accurate on held-out questions`;
+  const seen = images && `trained on ${images.toLocaleString("en")} pictures`;
+  $("model").textContent = [run, seen, score].filter(Boolean).join(" · ");
+  [maxBytes, sees] = [max_bytes, encoders.some(({ reads }) => reads === "picture")];
+  const element = (tag, textContent) => Object.assign(document.createElement(tag), { textContent });
+  for (const [title, lines] of facts) $("facts").append(element("dt", title), element("dd", lines.join("\n")));
+  for (const text of examples) {
+    const example = copyOf("example");
+    example.firstElementChild.textContent = text;
+    example.firstElementChild.addEventListener("click", () => {
+      $("question").value = text;
+      $("question").focus();
+      if (arriving ?? shown) ask();
+    });
+    $("examples").append(example);
+  }
+  $("question").placeholder = examples[0] ?? $("question").placeholder;
+  [$("card-of-model").hidden, $("offered").hidden] = [false, !examples.length];
+}
+
+const get = (address) => fetch(address, { signal: AbortSignal.timeout(1000 * SECONDS) }).then((r) => r.json());
+Promise.all(["api/health", "api/info"].map(get)).then(
+  (replies) => describe(...replies),
+  () => complain(NO_SERVER),
+);

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
+from PIL import Image
 
 from pipeline.data.examples import Examples
 from pipeline.encoders.spec import Extraction
@@ -15,6 +16,7 @@ from pipeline.inference.arguments import Picture, job_for
 from pipeline.inference.replies import Outcome
 from pipeline.models.ensemble import ABSENT, Ensemble
 from pipeline.models.interface import Model, Output
+from pipeline.pictures.decoding import Job
 from pipeline.pictures.images import BadImageError, picture_of
 from pipeline.pictures.sources import Reader, Source
 from pipeline.questions.tokens import tokenize
@@ -53,6 +55,8 @@ class Explanation(NamedTuple):
     spec: Extraction | None = None  # how the picture was decoded
     calibrated: bool = True  # whether the probabilities were fitted to held-out questions
     unfamiliar: Sequence[str] = ()  # the picture or the question, if unlike those trained on
+    evidence: NDArray | None = None  # (4, 4): the best answer's loss in probability, if covered
+    is_sum: bool = False  # as `fit` makes. `attention` is then `evidence`, as shares
 
     @property
     def outcome(self) -> Outcome:
@@ -74,28 +78,28 @@ class Explanation(NamedTuple):
         """Draw the maps over `image`, the picture that was asked about, into a file."""
         from pipeline.report.plot import draw
 
-        name, given, *_ = job_for(image)
-        try:
-            if isinstance(given, BadImageError):
-                raise given
-            given = Reader().read(given) if isinstance(given, Source) else given
-            picture = picture_of(given, self.spec)
-        except BadImageError as error:
-            raise PipelineError(f"Cannot use the image {name}: {error}.") from None
-        draw(Path(path), picture, self)
+        draw(Path(path), picture_in(job_for(image), self.spec), self)
+
+
+def picture_in(job: Job, spec: Extraction | None) -> Image.Image:
+    try:
+        if isinstance(given := job.source, BadImageError):
+            raise given
+        return picture_of(Reader().read(given) if isinstance(given, Source) else given, spec)
+    except BadImageError as error:
+        raise PipelineError(f"Cannot use the image {job.name}: {error}.") from None
 
 
 def explanations(
     scored: Scored, model: Ensemble, examples: Examples, top: int
 ) -> Iterator[Explanation]:
-    """The maps are those of the first model that has any."""
+    """The maps are those of the first model."""
     logits = scored.logits.cpu()
     frozen, spec = examples.frozen, examples.frozen.manifest.identity
     if not logits.isfinite().all():
         raise not_finite()
     probabilities = model.probabilities(logits)
     ranked = logits.argsort(dim=1, descending=True, stable=True)[:, :top].tolist()
-    shown = next((n for n, out in enumerate(scored.outputs) if out.attention is not None), 0)
     for at, choices in enumerate(examples.choices(scored.rows)):
         question = examples.texts[examples.text_of[scored.rows[at]]]
         unscored = [choice for n, choice in enumerate(choices) if logits[at, n] < ABSENT / 2]
@@ -109,7 +113,7 @@ def explanations(
             question,
             [Answer(answer=names[n], probability=float(probabilities[at, n])) for n in numbers],
             words,
-            *_maps(scored, scored.outputs[shown], model.members[shown], at, len(words)),
+            *_maps(scored, scored.outputs[0], model.members[0], at, len(words)),
             frozen.unknown_words(question),
             unscored,
             spec=spec if isinstance(spec, Extraction) else None,

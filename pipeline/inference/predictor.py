@@ -4,6 +4,7 @@ import os
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -22,7 +23,8 @@ from pipeline.inference import arguments, familiarity
 from pipeline.inference.answering import batch_limits, plan_for, score_batches
 from pipeline.inference.arguments import Choices, Picture, Question
 from pipeline.inference.encoding import Features, encode_pictures
-from pipeline.inference.explanation import Answers, Explanation, explanations
+from pipeline.inference.evidence import as_seen, chances, covered_copies, drops, encoded, shares
+from pipeline.inference.explanation import Answers, Explanation, explanations, picture_in
 from pipeline.inference.replies import unfamiliar_note
 from pipeline.models.ensemble import Ensemble
 from pipeline.pictures.decoding import Job
@@ -54,6 +56,7 @@ class TrainedRun:
         shared: dict[str, Any] = {}
         self.frozen = [Frozen(run, device, shared) for run in saved.members]
         self.vocabulary, self.calibrated = self.frozen[0].vocabulary, self.ensemble.calibrated
+        self.is_sum = saved.temperature is not None
         self.familiarity, encoder = saved.own(FAMILIARITY)
         seeing = [
             familiarity.encoder_of(m.manifest.identity, m.manifest.model) for m in self.members
@@ -81,8 +84,11 @@ class TrainedRun:
             for scored in batches:
                 found = explanations(scored, model, inputs[0], top)
                 explained |= zip(scored.rows.tolist(), found, strict=True)
+        own: dict[str, Any] = {"calibrated": self.calibrated, "is_sum": self.is_sum}
+        if self.is_sum:  # one member's maps would not show what moved the answer
+            own |= dict.fromkeys(("attention", "word_weights", "related"))
         return [
-            explained[row]._replace(calibrated=self.calibrated, unfamiliar=kinds)
+            explained[row]._replace(unfamiliar=kinds, **own)
             for row, kinds in zip(rows.tolist(), self.unfamiliar(inputs, rows), strict=True)
         ]
 
@@ -154,8 +160,8 @@ class TrainedRun:
             held.clear()
             return answered
 
-        with closing(self.encode(pictures)) as encoded:
-            each = zip(pictures, encoded, questions, strict=True)
+        with closing(self.encode(pictures)) as stream:
+            each = zip(pictures, stream, questions, strict=True)
             for count, (picture, features, asked) in enumerate(each, 1):
                 for key, question in asked:
                     if isinstance(features, str):
@@ -219,7 +225,7 @@ class TrainedRun:
     ) -> Answers | list[Answers]:
         """The best answers, best first. Given a list of either, one such list for each pair."""
         answers = []
-        for explained in self.explain(image, question, top, choices):
+        for explained in self.explain(image, question, top, choices, evidence=False):
             answers.append(Answers(explained.answers))
             answers[-1].unfamiliar = explained.unfamiliar
         if odd := [one.unfamiliar for one in answers if one.unfamiliar]:
@@ -236,18 +242,38 @@ class TrainedRun:
         question: str | Sequence[str],
         top: int = 5,
         choices: Choices = None,
+        evidence: bool | None = None,
     ) -> list[Explanation]:
-        """One explanation for each pair. A single image or question goes with all the others."""
+        """One explanation for each pair. A single image or question goes with all the others.
+
+        `evidence` encodes each picture 17 more times. By default only a run of `fit` does that,
+        since it has no other map.
+        """
         if top < 1:
             raise PipelineError(f"`top` is the number of answers to give, so it cannot be {top}.")
+        pictures, picture_of, *asked = arguments.pairs(image, question, choices)
         explained = {}
-        answered = self.answer_rows(*arguments.pairs(image, question, choices), top)
+        answered = self.answer_rows(pictures, picture_of, *asked, top=top)
         with without_tf32(), closing(answered):
             for row, outcome in answered:
                 if outcome.error:
                     raise PipelineError(outcome.error)
                 explained[row] = outcome
+            if (self.is_sum if evidence is None else evidence) and any(self.encoders):
+                for at, rows in groupby([*explained], picture_of.__getitem__):
+                    small = as_seen(picture_in(pictures[at], self.specs[0]), self.specs)
+                    covered = encoded(self, covered_copies(small))
+                    for row in rows:
+                        checked = arguments.checked(*(each[row] for each in asked))
+                        explained[row] = self._with_evidence(explained[row], checked, covered)
         return [explained[row] for row in sorted(explained)]
+
+    def _with_evidence(
+        self, found: Explanation, question: Question, covered: Sequence[Features]
+    ) -> Explanation:
+        lost = drops(chances(self, covered, question, found.answers[0].answer))
+        attention = shares(lost) if found.is_sum else found.attention
+        return found._replace(evidence=lost, attention=attention)
 
     def predict(
         self,

@@ -1,4 +1,4 @@
-"""Attention as colour over a picture. As brightness, it would look like a lesion on a scan."""
+"""A map as colour over a picture. As brightness, it would look like a lesion on a scan."""
 
 import base64
 import io
@@ -18,19 +18,25 @@ STOPS = (
 )
 GRADIENT = f"linear-gradient(90deg, {', '.join(f'rgb{stop[:3]}' for stop in STOPS)})"  # CSS
 LEAST_TOP = 2.0  # or a map that prefers no place would be red all over
+LEAST_DROP = 0.05  # or a part that hardly matters would be red
 
 
 class Heat(NamedTuple):
     """A map that covers the whole picture, as the encoder's grid did."""
 
     levels: NDArray  # from 0 to 1
-    top: float  # the weight of level 1, as a multiple of an even share
+    top: float  # the weight of level 1, as a multiple of an even share or as a fall in probability
 
     @classmethod
     def of(cls, weights: NDArray) -> "Heat":
         shares = weights * weights.size / max(float(weights.sum()), 1e-12)
         top = max(LEAST_TOP, float(shares.max()))
         return cls((shares / top).astype(np.float32), top)
+
+    @classmethod
+    def of_drops(cls, drops: NDArray) -> "Heat":
+        top = max(LEAST_DROP, float(drops.max()))
+        return cls((drops / top).astype(np.float32), top)
 
     def layer(self, size: tuple[int, int]) -> Image.Image:
         smooth = Image.fromarray(self.levels).resize(size, Image.Resampling.BILINEAR)

@@ -1,4 +1,4 @@
-"""`ask --plot`: where the model looked, and which words it weighed."""
+"""`ask --plot`: what the answer rests on, where the model looked, and which words it weighed."""
 
 import warnings
 from pathlib import Path
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 FORMATS = ("png", "jpg", "jpeg", "webp", "pdf", "svg")
 SUBJECT, LONGEST_SIDE = "a plot", 900
+EVIDENCE = "What the answer rests on"
 COLOURS = LinearSegmentedColormap.from_list("heat", np.array(STOPS)[:, :3] / 255)
 
 
@@ -34,7 +35,9 @@ def draw(path: Path, picture: Image.Image, explained: "Explanation") -> None:
     picture = picture.copy()
     picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
     best = explained.answers[0]
-    figures = explained.figure(best) + ("" if explained.calibrated else ", not calibrated")
+    doubts = [f"unfamiliar {kind}" for kind in explained.unfamiliar]
+    doubts += ["not calibrated"] * (not explained.calibrated)
+    figures = ", ".join([explained.figure(best), *doubts])
     title = escaped(f"{explained.question} → {best.answer[:200]} ({figures})", one_line=True)
     fonts = Fonts([title, *explained.words])
     with rc_context({"font.family": fonts.families, "text.usetex": False}):
@@ -46,8 +49,13 @@ def draw(path: Path, picture: Image.Image, explained: "Explanation") -> None:
 
 
 def _figure(picture: Image.Image, explained: "Explanation", fonts: Fonts) -> Figure:
+    heats = {}
+    if explained.evidence is not None:
+        heats[EVIDENCE] = Heat.of_drops(explained.evidence)
     maps = {"Attention": explained.attention, "Related to the marked region": explained.related}
-    heats = {title: Heat.of(weights) for title, weights in maps.items() if weights is not None}
+    for title, weights in maps.items():
+        if weights is not None and not explained.is_sum:
+            heats[title] = Heat.of(weights)
     heights = [min(6, max(1.2, 3.6 * picture.height / picture.width)) + 0.6]
     if explained.word_weights:
         heights.append(0.5 + 0.3 * len(explained.word_weights))
@@ -58,8 +66,9 @@ def _figure(picture: Image.Image, explained: "Explanation", fonts: Fonts) -> Fig
         axes = figure.add_subplot(grid[0, column], title=title, xticks=[], yticks=[])
         axes.imshow(heat.over(picture))
         scale = ScalarMappable(Normalize(0, heat.top), COLOURS)
-        figure.colorbar(scale, ax=axes, location="bottom", shrink=0.8, label="× an even share")
-        if explained.attention is not None:
+        unit = "probability lost if covered" if title == EVIDENCE else "× an even share"
+        figure.colorbar(scale, ax=axes, location="bottom", shrink=0.8, label=unit)
+        if title != EVIDENCE and explained.attention is not None:
             rows, columns = explained.attention.shape
             y, x = divmod(int(explained.attention.argmax()), columns)
             centre = (x + 0.5) * picture.width / columns, (y + 0.5) * picture.height / rows

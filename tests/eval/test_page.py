@@ -1,21 +1,49 @@
-"""The page of `serve`, in Chromium."""
+"""The page of `serve`, in Chromium and in Firefox."""
 
 import base64
 import threading
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from eval.serve import model_worker
 from eval.serve.model_worker import ModelWorker
-from tests.support.browser import overflows, resize, shown, until
+from pipeline.inference import evidence
+from tests.support.browser import overflows, shown, until
+from tests.support.browser import resize as emulate
+from tests.support.firefox import firefox, set_viewport
 from tests.support.project import COLORS, SMALL, ok, picture
 from tests.support.server import send, serving
 
 COLOR = "What color is it?"
 MARKUP = "<img src=x onerror=document.title=1>"
 ENTER = "\ue007"
+
+
+IN_BOTH = pytest.mark.parametrize("browser", ["chromium", "firefox"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def started_firefox():
+    with firefox() as started:
+        yield started
+
+
+@pytest.fixture
+def browser(request, browser):
+    is_firefox = getattr(request, "param", "") == "firefox"
+    return request.getfixturevalue("started_firefox") if is_firefox else browser
+
+
+def resize(browser, *size):
+    (set_viewport if browser.name == "firefox" else emulate)(browser, *size)
+
+
+def errors(browser):
+    """Those in the console since the last call. Firefox's driver keeps none."""
+    return [] if browser.name == "firefox" else browser.get_log("browser")
 
 
 def visit(browser, port):
@@ -27,9 +55,9 @@ def give(browser, how, path):
     script = """
       const [how, name, content] = arguments, data = new DataTransfer();
       data.items.add(new File([Uint8Array.from(atob(content), (c) => c.charCodeAt(0))], name));
-      const event = how === "paste" ? new ClipboardEvent(how, { clipboardData: data })
-                                    : new DragEvent(how, { dataTransfer: data });
-      document.dispatchEvent(event);"""
+      // Firefox drops the files of a ClipboardEvent that a script makes.
+      const carried = { clipboardData: data, dataTransfer: data };
+      document.dispatchEvent(Object.assign(new Event(how), carried));"""
     browser.execute_script(script, how, path, base64.b64encode(Path(path).read_bytes()).decode())
 
 
@@ -68,18 +96,24 @@ def opened(browser, size=(1200, 700)):
 def held_up(monkeypatch, method):
     """The server does not reply until the block ends."""
     free, work = threading.Event(), getattr(ModelWorker, method)
-    monkeypatch.setattr(ModelWorker, method, lambda *given: free.wait(60) and work(*given))
+
+    def later(*given):
+        free.wait(60)
+        yield from work(*given)
+
+    monkeypatch.setattr(ModelWorker, method, later)
     try:
         yield
     finally:
         free.set()
 
 
+@IN_BOTH
 def test_the_page(small, browser, monkeypatch):
     picture(1, COLORS["green"], (900, 700)).save("large.tif")
     with serving("runs/default") as port:
         resize(browser, 360, 700)
-        browser.get_log("browser")
+        errors(browser)
         visit(browser, port)
         browser.find_element("id", "question").send_keys(COLOR + ENTER)
         assert "Add a picture" in shown(browser, "#error")[0]
@@ -89,9 +123,10 @@ def test_the_page(small, browser, monkeypatch):
         assert len(ask(browser, MARKUP + "w" * 80)) == 2
         assert shown(browser, ".asked")[0].startswith(MARKUP)
         assert "onerror" in shown(browser, ".caution")[0]
-        assert len(shown(browser, "#heat, #scale")) == 2
+        assert "question is unlike" in shown(browser, ".unfamiliar")[0]
+        assert "%" not in shown(browser, ".card")[0] and not shown(browser, "#toggle")
         assert not overflows(browser)
-        assert browser.get_log("browser") == []
+        assert errors(browser) == []
 
         give(browser, "drop", "val.csv")
         assert "cannot be decoded" in until(browser, lambda: shown(browser, "#refusal"))[0]
@@ -103,6 +138,26 @@ def test_the_page(small, browser, monkeypatch):
     browser.switch_to.active_element.send_keys(COLOR + ENTER)
     assert "does not answer" in until(browser, lambda: shown(browser, "#error"))[0]
     assert typed(browser) == COLOR
+
+
+@IN_BOTH
+def test_the_model_describes_itself_and_an_example_gets_its_map(small, browser, monkeypatch):
+    with opened(browser):
+        browser.find_element("css selector", "#card-of-model summary").click()
+        assert "45 questions about 15 images" in shown(browser, "#facts")[0]
+        assert ".csv" not in shown(browser, "#facts")[0]
+        buttons = browser.find_elements("css selector", "#examples button")
+        next(button for button in buttons if button.text == COLOR).click()
+        assert until(browser, lambda: shown(browser, ".verdict b")) == ["green"]
+        # Every part of this picture is green.
+        until(browser, lambda: "No one part" in "".join(shown(browser, "#no-map")))
+        monkeypatch.setattr(evidence, "drops", lambda _: np.eye(4) * 0.4)
+        ask(browser, COLOR)
+        until(browser, lambda: len(shown(browser, "#heat, #scale")) == 2)
+        assert (shown(browser, "#top, #answered"), shown(browser, "#no-map")) == (
+            ["green", "40"],
+            [],
+        )
 
 
 def test_choices_are_added_one_by_one_and_serve_one_question(small, browser):
@@ -143,6 +198,7 @@ def test_a_guess_and_an_uncalibrated_answer_do_not_look_sure(small, browser, mon
         assert "%" not in shown(browser, ".card")[0]
 
 
+@IN_BOTH
 @pytest.mark.parametrize("size", [(375, 560), (1200, 600)])
 def test_the_answer_its_map_and_a_refusal_are_in_view(small, browser, size):
     with opened(browser, size):

@@ -179,7 +179,7 @@ ask, server.STOP_SECONDS = model_worker.ModelWorker.ask, 1
 def slow(worker, asked):
     while asked.question.text == "Slow" and not worker.is_stopping:
         time.sleep(0.01)
-    return ask(worker, asked)
+    yield from ask(worker, asked)
 model_worker.ModelWorker.ask = slow
 main(["serve", "--port", "0", "--json"])
 """
