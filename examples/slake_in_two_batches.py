@@ -29,7 +29,8 @@ def write(questions: Path, pictures: Path, output: Path) -> None:
             shutil.copyfile(pictures / picture, output / name / picture)
         with (output / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
             numbered = ([number, *row] for number, row in enumerate(rows, 1))
-            csv.writer(file).writerows([["qid", *COLUMNS, "part"], *numbered])
+            table = [["qid", *COLUMNS, "part"], *numbered]
+            csv.writer(file).writerows(table if name == "first" else (row[:-1] for row in table))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pipeline.data.options import DataOptions
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
 from pipeline.inference.api import PathLike, addresses, answer_split, seed_scores
+from pipeline.inference.disputes import disputed_labels
 from pipeline.inference.evaluation import Answered, Evaluation
 from pipeline.inference.labels import with_changes_noted
 from pipeline.inference.predictor import TrainedRun
@@ -94,6 +95,7 @@ def write_report(
         **baselines.figures(done, baseline),
         **seed_scores(done, done.rule),
         "cross_validation": read_record(done.run.path).folds,
+        **disputed_labels(done),
         "calibrated": done.model.calibrated,
         "calibration_error": confidence.calibration_error(done.confidence, done.scores),
         "coverage": confidence.coverage(done.confidence, done.scores),

@@ -11,6 +11,7 @@ import jinja2
 
 from pipeline.inference.card import suggested_threshold
 from pipeline.inference.details import details_of
+from pipeline.inference.disputes import as_content
 from pipeline.inference.evaluation import Answered
 from pipeline.report.analysis import Confusion
 from pipeline.report.charts import chart
@@ -88,6 +89,7 @@ def render(
         tables=tables,
         by_tables=_by_tables(result),
         details=_download(details_of(done.data, done.split, done.answers, done.rule, done)),
+        disputed_csv=_download(as_content(result["disputed"])),
         files=data_files(done),
         pictures=len(done.located.images.keys),
         threshold=suggested_threshold(done.confidence, done.scores),

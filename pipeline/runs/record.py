@@ -41,7 +41,8 @@ def keep_record(run: Path, command: str, **scores: Any) -> None:
     earlier = read_record(run)
     commands = list(dict.fromkeys([*earlier.commands, command]))
     record = Record(commands, earlier.versions or versions(), **scores)
-    write_json(run / RECORD, msgspec.to_builtins(record))
+    if record != earlier:
+        write_json(run / RECORD, msgspec.to_builtins(record))
 
 
 def versions() -> dict[str, str]:

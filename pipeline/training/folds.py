@@ -1,6 +1,7 @@
 """Cross-validation: a run for each fold, which chooses its epoch on a tenth of the other folds."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,15 +11,20 @@ from numpy.typing import NDArray
 from pipeline.data.options import DataOptions
 from pipeline.data.splits import FOLD
 from pipeline.errors import PipelineError
+from pipeline.inference.disputes import Dispute, as_content, disputes_in, firmest
 from pipeline.inference.evaluation import Evaluation, evaluate_on
 from pipeline.inference.predictor import TrainedRun
 from pipeline.runs.folder import is_run, open_run
 from pipeline.scoring.accuracy import scored_by, summarize
 from pipeline.scoring.intervals import paired_difference
+from pipeline.scoring.writers import write
 from pipeline.settings import Asked
 from pipeline.system.console import say
+from pipeline.system.outputs import check_output, writing
 from pipeline.training.distributed import Ranks
 from pipeline.training.train import check_job, job_on, train_job, training_job
+
+DISPUTED = "disputed labels"
 
 
 class Scores(NamedTuple):
@@ -29,11 +35,19 @@ class Scores(NamedTuple):
     scores: NDArray
     units: NDArray
     left_out: int
+    disputed: list[Dispute]
 
     @classmethod
     def of(cls, done: Evaluation) -> "Scores":
         summary = summarize(done.split, done.answers, done.rule)
-        return cls(str(done.run.path), summary, done.scores, done.units, done.located.skipped)
+        return cls(
+            str(done.run.path),
+            summary,
+            done.scores,
+            done.units,
+            done.located.skipped,
+            disputes_in(done),
+        )
 
 
 def fold_path(path: Path, fold: int) -> Path:
@@ -57,7 +71,14 @@ def train_folds(
         model = TrainedRun(run := open_run(job.path), ranks.device, trust_code=True)
         return Scores.of(evaluate_on(run, model, data, job.splits.read(FOLD), [store]))
 
-    return {"run": str(path)} | pooled([scored(fold) for fold in range(1, count + 1)])
+    folds = [scored(fold) for fold in range(1, count + 1)]
+    if ranks.leads:
+        with suppress(PipelineError):  # the user has been marking the earlier list
+            check_output(file := path / "disputed.csv", DISPUTED)
+            with writing(file, DISPUTED) as scratch:
+                write(scratch, file, as_content(firmest(fold.disputed for fold in folds)))
+            say(f"The labels that the folds most firmly dispute are in {file}.")
+    return {"run": str(path)} | pooled(folds)
 
 
 def pooled_units(folds: Sequence[Scores]) -> NDArray:

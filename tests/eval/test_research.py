@@ -270,3 +270,22 @@ def test_seeds_folds_methods_and_advice(project, tiny):
     assert report["cross_validation"]["overall"] == fitted["overall"]
     assert all(word in report["methods"] for word in ("2-fold", "2 seeds", "torch", "siglip"))
     assert "--seeds 2 --folds 2" in Path(report["report"]).read_text().rpartition("Methods")[2]
+
+
+def test_a_wrong_label_is_disputed_first(small):
+    for name in ("train", "val"):
+        rows = read_rows(f"{name}.csv")
+        rows[5]["answer"] = "blue" if rows[5]["answer"] == "red" else "red"
+        write(f"{name}.csv", rows)
+    report = ok("report", "--split", "test", "--skip-baseline")
+    tints = [one for one in report["disputed"] if one["answer"] in COLORS]
+    assert [(one["file"], one["row"]) for one in tints] == [("val.csv", 7)]
+    assert len(table_in(Path(report["report"]).read_text(), "disputed")) == 1 + len(
+        report["disputed"]
+    )
+    ok("train", *QUICK, "--epochs", 8, "--folds", 2, "--run", "folds")
+    tints = [one for one in read_rows("folds/disputed.csv") if one["answer"] in COLORS]
+    assert {(one["file"], one["row"]) for one in tints[:2]} == {
+        ("val.csv", "7"),
+        ("train.csv", "7"),
+    }
