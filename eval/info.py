@@ -61,6 +61,8 @@ def facts(about: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
 
 
 def _scores(about: dict[str, Any]) -> Iterator[str]:
+    from pipeline.scoring.accuracy import scored_by
+
     if about["overall"] is None:
         yield f"{UNKNOWN}; `pipeline eval` measures it"
     else:
@@ -69,6 +71,8 @@ def _scores(about: dict[str, Any]) -> Iterator[str]:
         )
         count = f"{about['scored']:,} " if about["scored"] else ""
         yield f"{about['overall']:.1f}%{interval or ''} on {count}held-out questions"
+        if about["rule"]:
+            yield f"scored by {scored_by(about)}"
     if about["question_only"] is not None:
         yield f"{about['question_only']:.1f}% from the question alone, without the picture"
 

@@ -141,7 +141,7 @@ class ModelWorker:
     def _encoded(self, content: bytes) -> str:
         key = content_key(content)
         if key not in self._held:
-            self._held[key] = Held(*evidence.encoded(self.model, [job_for(content)]))
+            self._held[key] = Held(evidence.encoded(self.model, [job_for(content)])[0])
         self._held.move_to_end(key)
         if len(self._held) > REMEMBERED_PICTURES:
             self._held.popitem(last=False)

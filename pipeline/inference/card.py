@@ -20,7 +20,7 @@ from pipeline.inference.evaluation import Answered
 from pipeline.inference.familiarity import COMMON, pictures_asked
 from pipeline.inference.predictor import TrainedRun
 from pipeline.questions.tokens import tokenize
-from pipeline.runs.folder import CARD, EXAMPLES, Saved
+from pipeline.runs.folder import BEST, CARD, EXAMPLES, Saved
 from pipeline.scoring.accuracy import summarize
 from pipeline.scoring.intervals import accuracy_interval
 from pipeline.settings import MINILM
@@ -42,7 +42,7 @@ def write_card(
     order = np.argsort(-counts, kind="stable")[: 10 * MOST_EXAMPLES]
     card: dict[str, Any] = {
         "version": version("vqa-pipeline"),
-        "trained": date.today().isoformat(),
+        "trained": trained_date(run.first),
         "questions": len(asked),
         "images": len(asked.keys),
         "encoders": encoders(run.members, ask_hub=True),
@@ -52,13 +52,18 @@ def write_card(
     }
     if done is not None:
         summary = summarize(done.split, done.answers, done.rule, scores=done.scores)
-        card |= {key: summary[key] for key in ("overall", "rule")}
+        card |= {key: summary.get(key) for key in ("overall", "rule", "answer_map")}
         card |= {"split": done.split.name, "scored": len(done.split)}
         card["interval"] = accuracy_interval(done.scores, done.units)
         card["threshold"] = suggested_threshold(done.confidence, done.scores)
     # A question of few pictures may say something of them, so such examples stay in the folder.
     write_json(run.path / EXAMPLES, card["examples"] or _examples([asked.texts[n] for n in order]))
     save_tensors(run.path / CARD, {}, json.dumps(card))
+
+
+def trained_date(run: Saved) -> str:
+    """When a folder's best weights were written."""
+    return date.fromtimestamp((run.path / BEST).stat().st_mtime).isoformat()
 
 
 def suggested_threshold(confidence: NDArray, scores: NDArray) -> dict[str, float] | None:

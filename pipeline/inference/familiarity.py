@@ -6,6 +6,7 @@ than nearly all held-out ones did. A question's distance also grows by its share
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -49,20 +50,34 @@ def distances(vectors: Tensor, gaussian: Tensors) -> Tensor:
 
 def unfamiliar(known: Tensors, examples: Examples, rows: NDArray) -> list[list[str]]:
     """For each row, which of `KINDS` are. `known` is what `learn` kept of the examples' run."""
-    far = np.zeros((len(rows), 2), bool)
-    if gaussian := under("picture.", known):
-        images, image_of = np.unique(examples.image_of[rows], return_inverse=True)
-        blocks = _pictures(examples.source, [examples.keys[at] for at in images])
-        found = torch.cat([distances(block, gaussian) for block in blocks])
-        far[:, 0] = (found > gaussian["limit"]).numpy()[image_of]
-    if gaussian := under("question.", known):
-        texts, text_of = np.unique(examples.text_of[rows], return_inverse=True)
-        words, lengths = examples.frozen.vocabulary.encode([examples.texts[at] for at in texts])
-        found = _shares(words == 0, lengths)
-        if "mean" in gaussian and (sentences := examples._sentences) is not None:
-            found += distances(sentences[texts].float(), gaussian)
-        far[:, 1] = (found > gaussian["limit"]).numpy()[text_of]
-    return [[kind for kind, is_far in zip(KINDS, row, strict=True) if is_far] for row in far]
+    images, image_of = np.unique(examples.image_of[rows], return_inverse=True)
+    texts, text_of = np.unique(examples.text_of[rows], return_inverse=True)
+    sentences = None if examples._sentences is None else examples._sentences[texts]
+    pictures = far_pictures(known, examples.source, [examples.keys[at] for at in images])
+    asked = [examples.texts[at] for at in texts]
+    questions = far_questions(known, examples.frozen.vocabulary, asked, sentences)
+    return [
+        [*compress(KINDS, row)] for row in zip(pictures[image_of], questions[text_of], strict=True)
+    ]
+
+
+def far_pictures(known: Tensors, source: FeatureSource, keys: Sequence[str]) -> NDArray:
+    if not (gaussian := under("picture.", known)):
+        return np.zeros(len(keys), bool)
+    found = torch.cat([distances(block, gaussian) for block in _pictures(source, keys)])
+    return (found > gaussian["limit"]).numpy()
+
+
+def far_questions(
+    known: Tensors, vocabulary: Vocabulary, texts: Sequence[str], sentences: Tensor | None
+) -> NDArray:
+    if not (gaussian := under("question.", known)):
+        return np.zeros(len(texts), bool)
+    words, lengths = vocabulary.encode(texts)
+    found = _shares(words == 0, lengths)
+    if "mean" in gaussian and sentences is not None:
+        found += distances(sentences.float(), gaussian)
+    return (found > gaussian["limit"]).numpy()
 
 
 def learn(

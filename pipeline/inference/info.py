@@ -4,12 +4,11 @@ import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import date
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError
-from pipeline.inference.card import encoders
+from pipeline.inference.card import encoders, trained_date
 from pipeline.inference.familiarity import KINDS
 from pipeline.runs.folder import (
     BEST,
@@ -28,7 +27,8 @@ from pipeline.system.places import DEFAULT_RUN
 
 KEYS = (
     *("version", "trained", "data", "questions", "images", "encoders"),
-    *("overall", "interval", "question_only", "rule", "split", "scored", "threshold"),
+    *("overall", "interval", "question_only", "threshold"),
+    *("rule", "answer_map", "split", "scored"),
 )
 
 
@@ -74,7 +74,7 @@ def _from_folder(saved: SavedModel[Saved], first: Run, card: dict[str, Any]) -> 
     found["questions"] = len(seen["questions" if "questions" in seen else "fingerprints"])
     found["images"] = len(seen["images"]) if "images" in seen else None
     with suppress(OSError):
-        found["trained"] = date.fromtimestamp((first.path / BEST).stat().st_mtime).isoformat()
+        found["trained"] = trained_date(first)
     if len(saved.members) == 1:  # the score of a sum of several was not kept
         found |= {"overall": _best(first.history()), "split": "val"}
     return found

@@ -251,9 +251,9 @@ class TrainedRun:
         """
         if top < 1:
             raise PipelineError(f"`top` is the number of answers to give, so it cannot be {top}.")
-        pictures, picture_of, *asked = arguments.pairs(image, question, choices)
+        pictures, picture_of, texts, listed = arguments.pairs(image, question, choices)
         explained = {}
-        answered = self.answer_rows(pictures, picture_of, *asked, top=top)
+        answered = self.answer_rows(pictures, picture_of, texts, listed, top)
         with without_tf32(), closing(answered):
             for row, outcome in answered:
                 if outcome.error:
@@ -264,7 +264,7 @@ class TrainedRun:
                     small = as_seen(picture_in(pictures[at], self.specs[0]), self.specs)
                     covered = encoded(self, covered_copies(small))
                     for row in rows:
-                        checked = arguments.checked(*(each[row] for each in asked))
+                        checked = arguments.checked(texts[row], listed[row])
                         explained[row] = self._with_evidence(explained[row], checked, covered)
         return [explained[row] for row in sorted(explained)]
 
