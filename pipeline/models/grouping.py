@@ -45,7 +45,7 @@ class Grouping(NamedTuple):
 
     def mean(self, packed: Tensor) -> Tensor:
         """(members, units) to (groups, units)."""
-        return self.pad(packed).sum(1) / self.pad(packed.new_ones(len(packed), 1)).sum(1)
+        return self.pad(packed).sum(1) / self.pad(torch.ones_like(packed[:, :1])).sum(1)
 
     def _slots(self) -> Tensor:
         return torch.add(self.position, self.owner, alpha=self.width)

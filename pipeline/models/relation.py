@@ -91,7 +91,7 @@ class LanguageRelations(nn.Module):
         if self.attentive_pooling:
             h = self.W_s(self.U_s(w_f).relu())[..., 0].T  # equation 9: (T, R)
         else:
-            h = w.new_zeros(len(w), self.branches)  # equal weights: the mean
+            h = w.new_zeros(w.shape[0], self.branches)  # equal weights: the mean
         a = questions.pad(h.to(self._exact(h)), ABSENT).softmax(1)  # equation 10: (B, N, R)
         weighted = questions.unpad(a)[..., None] * w_f.transpose(0, 1)  # (T, R, d)
         q = weighted.new_zeros(len(a), self.units).index_add(
@@ -103,7 +103,7 @@ class LanguageRelations(nn.Module):
         questions, pairs, R = words.questions, words.pairs, self.branches
         i = questions.position
         w_p = torch.cat([w, (i[:, None] + 1).to(w.dtype)], 1) if self.positions else w  # eq. 1
-        first_word = torch.arange(len(w), device=w.device) - i
+        first_word = torch.arange(w.shape[0], device=w.device) - i
         j = pairs.spread(first_word) + pairs.position
         hidden = (pairs.spread(self.U_p(w_p)) + self.V_p(w_p).index_select(0, j)).relu_()
         s = hidden @ torch.block_diag(*self.W_p.weight)  # equation 3: (pairs, R)
@@ -140,7 +140,7 @@ class VisualRelations(nn.Module):
 
 def _beyond_top(r: Tensor, k: int) -> Tensor:
     """Scores below the k-th of their row. Ties with it stay, so no order of locations matters."""
-    if r.device.type != "cpu":
+    if r.device.type != "cpu" or torch.compiler.is_exporting():
         return r < r.topk(k, sorted=False).values.amin(-1, keepdim=True)
     values = r.to(torch.promote_types(r.dtype, torch.float32)).numpy()
     # NumPy's vectorised selection is five times faster than torch.topk here.

@@ -1,5 +1,6 @@
 """Anderson et al.'s Bottom-Up and Top-Down model: a GRU here, and the rest in top_down.py."""
 
+import torch
 from torch import Tensor, nn
 
 from pipeline.models.grouping import Words
@@ -22,6 +23,8 @@ class RecurrentQuestion(nn.Module):
         """From word vectors (T, d), return h_T (B, 1024): the state at the last real word."""
         questions = words.questions
         padded = questions.pad(w).transpose(0, 1)
+        if torch.compiler.is_exporting():  # one question, so none of it is padding
+            return self.gru(padded)[1][0], None
         if w.device.type != "cpu":  # packing needs the lengths on the host, which would wait
             last = questions.owner.new_zeros(questions.groups)
             last.scatter_reduce_(0, questions.owner, questions.position, "amax")

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.nn.functional import normalize
 
 from pipeline.encoders.accelerate import Accelerated
-from pipeline.encoders.interface import Features
+from pipeline.encoders.interface import Features, Network
 from pipeline.encoders.tokens import by_length
 from pipeline.priors.interface import Lookup, Pairs, Prior, chunks, spoken
 from pipeline.system.cache import Cache, key_of
@@ -64,11 +64,24 @@ class LikenessPrior(Prior):
                 added = torch.stack([self._choice(text) for text in new])
                 more = self._rows(pairs, images.tolist(), added)[:, 2 * units :]
                 places, texts = torch.cat([places, more], 1), torch.cat([texts, added])
-            priors = self._centred(found, texts, places) / self.state["spreads"][:, None]
-            priors -= priors[..., : len(self.state["texts"])].mean(2, keepdim=True)
-            return found[owner, :units], priors[owner]
+            return found[owner, :units], self._priors(found, texts, places)[owner]
 
         return look
+
+    def traceable(self) -> Network:
+        """`lookup` in plain float32 and for trained answers, from one picture's stored rows."""
+        head, texts = self._adapter().image_head(), self.state["texts"]
+
+        def run(rows: Tensor) -> tuple[Tensor, Tensor]:
+            found = _likeness(head.run, Features.of_rows(rows, self.spec.grid), texts)
+            found, units = found.half().float(), texts.shape[1]  # as a cache rounds it
+            return found[:, :units], self._priors(found, texts, found[:, 2 * units :])
+
+        return Network(head.module, run)
+
+    def _priors(self, rows: Tensor, texts: Tensor, places: Tensor) -> Tensor:
+        priors = self._centred(rows, texts, places) / self.state["spreads"][:, None]
+        return priors - priors[..., : len(self.state["texts"])].mean(2, keepdim=True)
 
     def _centred(self, rows: Tensor, texts: Tensor, places: Tensor) -> Tensor:
         """(I, 2, A). Some answers are like every picture, which says nothing about this one."""
@@ -105,13 +118,17 @@ class LikenessPrior(Prior):
         return cache
 
     def _rows(self, pairs: Pairs, images: Sequence[int], texts: Tensor) -> Tensor:
-        """The picture's vector, the mean of its places' vectors, and the best places' likeness."""
         rows = pairs.source.read_coded([pairs.keys[at] for at in images])[0].decode()
         features = Features.of_rows(rows.to(self.device, torch.float32), self.spec.grid)
-        whole, local = (normalize(self._head(x).float()) for x in (features, _places(features)))
-        local = local.unflatten(0, (len(images), -1))
-        places = (local @ texts.to(self.device).T).topk(BEST_PLACES, 1).values.mean(1)
-        return torch.cat([whole, local.mean(1), places], 1).cpu()
+        return _likeness(self._head, features, texts.to(self.device)).cpu()
+
+
+def _likeness(head: Callable[[Features], Tensor], features: Features, texts: Tensor) -> Tensor:
+    """The picture's vector, the mean of its places' vectors, and the best places' likeness."""
+    whole, local = (normalize(head(x).float()) for x in (features, _places(features)))
+    local = local.unflatten(0, (len(whole), -1))
+    places = (local @ texts.T).topk(BEST_PLACES, 1).values.mean(1)
+    return torch.cat([whole, local.mean(1), places], 1)
 
 
 def _places(features: Features) -> Features:

@@ -23,10 +23,11 @@ def gated_scores(image: Tensor, question: Tensor, w: Tensor, images: Grouping) -
 
     `image` is (I, K, 2H), `question` is (B, 2H) and `w` is (H,).
     """
-    if image.device.type == "cpu":
+    plain = torch.compiler.is_exporting()  # a graph for ONNX can hold neither kernel
+    if image.device.type == "cpu" and not plain:
         with torch.autocast("cpu", enabled=False):
             return _InCache.apply(image, question.to(w.dtype), w, images.counts().tolist())
-    if w.dtype == torch.float32 and find_spec("triton"):
+    if w.dtype == torch.float32 and not plain and find_spec("triton"):
         from pipeline.models.kernels import gated_scores_gpu as gpu
 
         if gpu.works():
