@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pipeline.dataset import Dataset as Dataset
     from pipeline.errors import PipelineError as PipelineError
+    from pipeline.export.api import pack as pack
     from pipeline.extraction.api import extract as extract
     from pipeline.fitting.api import fit as fit
     from pipeline.inference.api import evaluate as evaluate
@@ -35,6 +36,7 @@ _HOMES = {
     "fit": "pipeline.fitting.api",
     "info": "pipeline.inference.info",
     "load_run": "pipeline.inference.predictor",
+    "pack": "pipeline.export.api",
     "score": "pipeline.scoring.accuracy",
     "train": "pipeline.training.api",
 }

@@ -9,10 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline.encoders import migrations
+from pipeline.encoders.checkpoint import Config
 from pipeline.encoders.spec import Extraction
+from pipeline.errors import examples
 from pipeline.models.classifier import scaled_answers
 from pipeline.priors import Prior, prior_class
 from pipeline.runs.folder import BACKBONE, PIECES, PRIOR, SENTENCES, TEXT, WORD_VECTORS, Saved
+from pipeline.runs.pack import Packed
 from pipeline.system.cache import Cache, key_of
 from pipeline.system.console import Progress
 from pipeline.system.tensors import Tensors, quick_hash
@@ -33,6 +37,10 @@ class Sentences:
     @cached_property
     def _encoder(self) -> SentenceEncoder:
         return SentenceEncoder(json.loads(self._note), self._weights, self._device)
+
+    def parts(self) -> tuple[Config, Tensors]:
+        """Its settings and its tensors, as this release names them."""
+        return migrations.sentence_encoder(json.loads(self._note), self._weights)
 
     def __call__(self, texts: Sequence[str], folders: Sequence[Path] = ()) -> Tensor:
         """(texts, units) float16."""
@@ -92,6 +100,18 @@ class Frozen:
         new = self.vocabulary.new_words([question])
         found = self.pieces.vectors(new) if new and self.pieces else {}
         return [word for word in new if word not in found]
+
+    def refusal(self, choices: Sequence[str]) -> str | None:
+        """Why a pack cannot score these choices as its run does, if it cannot."""
+        if not (choices and isinstance(self.run, Packed) and self.run.refuses_new_choices):
+            return None
+        numbers = self.vocabulary.answer_numbers(choices)
+        if new := [f"'{c[:60]}'" for c, n in zip(choices, numbers, strict=True) if n < 0]:
+            return (
+                f"This pack scores only its training answers as choices, and not {examples(new, 3)}"
+                ". For others, make it with `pipeline pack --new-choices`."
+            )
+        return None
 
     def answer_vectors(self, answers: Sequence[str]) -> Tensor | None:
         """For answers that were never trained, on the scale of the model's own."""

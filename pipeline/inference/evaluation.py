@@ -15,6 +15,7 @@ from pipeline.data.images import Images
 from pipeline.data.options import DataOptions
 from pipeline.data.pictures import Pictures
 from pipeline.data.selection import chosen_split
+from pipeline.data.sketch import pack_warnings
 from pipeline.data.splits import Located
 from pipeline.encoders.spec import Extraction, mismatch
 from pipeline.errors import PipelineError, examples
@@ -187,6 +188,7 @@ def cautions(
             f"{run.path} is unfinished: these are its best weights after "
             f"{len(run.first.history())} epochs. Repeat its training command to finish it."
         )
+    warnings += pack_warnings(model.saved, located.split.name, located.images.keys)
     official = located.split.kind in ("vqa", "gqa") and located.split.answered
     for prior in {prior_class(member.manifest.identity) for member in model.members}:
         paths = (f"{pictures.index[name].origin}/{name}" for name in located.images.names)

@@ -130,6 +130,11 @@ class TrainedRun:
 
     def answer(self, asked: Sequence[tuple[Features, Question]], top: int) -> list[Explanation]:
         """Questions that are given one and the same `Features` share the work on them."""
+        refusals = [self.frozen[0].refusal(question.choices) for _, question in asked]
+        if any(refusals):
+            each = list(zip(asked, refusals, strict=True))
+            rest = iter(self.answer([one for one, refusal in each if not refusal], top))
+            return [self._failed(q.text, why) if why else next(rest) for (_, q), why in each]
         if not asked:
             return []
         keys = [str(id(features)) for features, _ in asked]

@@ -8,8 +8,10 @@ import msgspec
 from msgspec.structs import replace
 from safetensors import SafetensorError, safe_open
 
+from pipeline.encoders import migrations
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
+from pipeline.priors import LikenessPrior, prior_class
 from pipeline.questions.choices import EARLIER
 from pipeline.runs import manifest as manifests
 from pipeline.runs.folder import (
@@ -25,6 +27,7 @@ from pipeline.runs.folder import (
     SavedModel,
 )
 from pipeline.runs.manifest import Division, Manifest
+from pipeline.system.compression import Compressed, compress, decompress
 from pipeline.system.console import say
 from pipeline.system.signals import uninterrupted
 from pipeline.system.tensors import (
@@ -60,13 +63,17 @@ class Contents(msgspec.Struct):
     temperature: float | None
     members: list[Member]
     files: dict[str, tuple[str, str]] = {}  # of the whole model, as a member's are
+    refuses_new_choices: bool = False  # since the text tower that they need was left out
+    sketch: str = ""  # of the training pictures as a set
+    compressed: dict[str, Compressed] = {}  # by each tensor's name. Earlier formats' are plain
 
 
 class Packed:
     """One member, read as a run's folder is."""
 
-    def __init__(self, path: Path, member: Member, tensors: Tensors) -> None:
+    def __init__(self, path: Path, member: Member, tensors: Tensors, whole: Contents) -> None:
         self.path, self._member, self._tensors = path, member, tensors
+        self.sketch, self.refuses_new_choices = whole.sketch, whole.refuses_new_choices
         if not isinstance(found := manifests.decode(member.manifest, path), Manifest):
             raise TypeError("a member is one model")
         self.manifest = found
@@ -89,7 +96,7 @@ class Packed:
         return not any(self._member.vocabulary["words"])
 
 
-def read_pack(path: Path, mapped: bool = True) -> SavedModel[Packed]:
+def read_pack(path: Path) -> SavedModel[Packed]:
     try:
         with uninterrupted(), safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -98,8 +105,10 @@ def read_pack(path: Path, mapped: bool = True) -> SavedModel[Packed]:
             raise ValueError
         if heading["format"] > FORMAT:
             raise PipelineError(f"{path} was packed by a later release. Upgrade vqa-pipeline.")
-        tensors, contents = load_tensors(path, MEND, mapped)[0], msgspec.convert(heading, Contents)
-        members = [Packed(path, member, tensors) for member in contents.members]
+        tensors, contents = load_tensors(path, MEND, True)[0], msgspec.convert(heading, Contents)
+        if contents.compressed:
+            tensors = decompress(tensors, contents.compressed)
+        members = [Packed(path, member, tensors, contents) for member in contents.members]
     except (SafetensorError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise PipelineError(
             f"{path} is not a pack, or is damaged or cut short. {MEND} For a run, give its folder."
@@ -111,29 +120,33 @@ def read_pack(path: Path, mapped: bool = True) -> SavedModel[Packed]:
     return SavedModel(path, members, weights, contents.temperature, packed=own)
 
 
-def write_pack(run: SavedModel[Run], path: Path) -> None:
-    tensors, members, prefixes = Tensors(), [], dict[str, str]()
+def write_pack(run: SavedModel[Run], path: Path, new_choices: bool, sketch: str) -> None:
+    """Without `new_choices`, a text tower is left out: it is as large as all the rest."""
+    contents = Contents(KIND, FORMAT, run.temperature, [], sketch=sketch)
+    tensors, prefixes = Tensors(), dict[str, str]()
     for member, weight in zip(run.members, run.weights, strict=True):
-        described, files = manifests.encode(_anonymous(member)), {}
-        for name, (part, note) in _needed(member).items():
+        has, needed, files = _anonymous(member), _needed(member), {}
+        if not new_choices and has.priors and prior_class(has.identity) is LikenessPrior:
+            has, contents.refuses_new_choices = _drop_text_tower(has, needed), True
+        for name, (part, note) in needed.items():
             # Members often have one encoder, which is then kept once.
             prefix = prefixes.setdefault(quick_hash(part), f"{len(prefixes)}/")
             tensors |= prefixed(prefix, part)
             files[name] = (prefix, note)
-        members.append(Member(described, weight, member.vocabulary(), files))
-    contents = Contents(KIND, FORMAT, run.temperature, members)
+        contents.members.append(Member(manifests.encode(has), weight, member.vocabulary(), files))
     for name in OWN:
         part, note = run.own(name)
         tensors |= prefixed(f"{name}/", part)
         contents.files[name] = (f"{name}/", note)
-    write_tensors(path, tensors, json.dumps(msgspec.to_builtins(contents)))
+    frames, contents.compressed = compress(tensors)
+    write_tensors(path, frames, json.dumps(msgspec.to_builtins(contents)))
 
 
 def _needed(run: Run) -> dict[str, tuple[Tensors, str]]:
     has = run.manifest
     wanted = {
         BEST: True,
-        BACKBONE: has.model.image or has.tuning,
+        BACKBONE: has.model.image or has.tuning or has.priors,
         SENTENCES: has.sentence_units,
         PIECES: has.has_pieces,
         PRIOR: has.priors,
@@ -147,6 +160,19 @@ def _needed(run: Run) -> dict[str, tuple[Tensors, str]]:
     return files
 
 
+def _drop_text_tower(has: Manifest, files: dict[str, tuple[Tensors, str]]) -> Manifest:
+    spec, vision, text = has.identity, files[BACKBONE][0], files[TEXT][0]
+    assert isinstance(spec, Extraction)
+    if migrations.is_released(spec):  # that layout cannot be read without the tower
+        today = migrations.checkpoint(spec, vision, text)
+        spec = replace(spec, family="transformers", config=today.config)
+        vision, text = today.vision, today.text
+    # transformers keeps the last layer of CLIP's picture side outside the image tower.
+    kept = {name: tensor for name, tensor in text.items() if name.startswith("visual_projection.")}
+    files |= {BACKBONE: (vision, ""), TEXT: (kept, "")}
+    return replace(has, identity=spec)
+
+
 def _anonymous(run: Run) -> Manifest:
     """Without any path, or trace of the data."""
     has = run.manifest
@@ -155,10 +181,11 @@ def _anonymous(run: Run) -> Manifest:
             f"{run.path} was trained on imported features, so it has no network to see a new "
             "picture with, and a pack of it could answer nothing. Hand over the run's folder."
         )
+    splits = tuple(name for name in has.recipe.splits if name in ("train", "val", "test"))
     return replace(
         has,
         model=replace(has.model, sentence_encoder=""),
-        recipe=replace(has.recipe, word_vectors="", splits=("train",)),
+        recipe=replace(has.recipe, word_vectors="", splits=splits or ("train",)),
         tuning=has.tuning and replace(has.tuning, weights_source=""),
         identity=replace(has.identity, weights_source=None, weights_stamp=None),
         requested=[],

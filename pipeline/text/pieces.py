@@ -16,8 +16,8 @@ class Pieces:
     def __init__(self, tensors: Tensors) -> None:
         """`tensors` are what a run keeps, so that it reads new words alone and offline."""
         self.tensors = tensors
-        self._tokenizer = Tokenizer.from_buffer(tensors["tokenizer"].numpy().tobytes())
-        self._tokenizer.no_padding()
+        self.tokenizer = Tokenizer.from_buffer(tensors["tokenizer"].numpy().tobytes())
+        self.tokenizer.no_padding()
 
     @classmethod
     def of_minilm(cls, spread: float) -> "Pieces":
@@ -31,9 +31,9 @@ class Pieces:
 
     def vectors(self, words: Sequence[str]) -> dict[str, Tensor]:
         """Of the words that the table can spell."""
-        unknown, found = self._tokenizer.token_to_id("[UNK]"), {}
+        unknown, found = self.tokenizer.token_to_id("[UNK]"), {}
         for word in words:
-            pieces = self._tokenizer.encode(word, add_special_tokens=False).ids
+            pieces = self.tokenizer.encode(word, add_special_tokens=False).ids
             if pieces and unknown not in pieces:
                 found[word] = self.tensors["table"][pieces].float().mean(0)
         return found

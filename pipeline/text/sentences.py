@@ -10,6 +10,7 @@ from pipeline.encoders import migrations
 from pipeline.encoders.accelerate import Accelerated
 from pipeline.encoders.accelerate.linear import linear_layer
 from pipeline.encoders.checkpoint import CONFIG, WEIGHTS, Checkpoint, Config, compact
+from pipeline.encoders.interface import Network
 from pipeline.encoders.libraries.transformers.building import (
     build,
     check_plain,
@@ -78,7 +79,7 @@ def load_sentence_encoder(source: str) -> tuple[Config, Tensors]:
         config, dense = _after_the_tokens(checkpoint, Splitter(stored))
         config["transformers"] = essentials(given)
         tensors = compact(checkpoint.tensors(WEIGHTS) | dense) | {TOKENIZER: stored}
-        _network(config, tensors)  # refuses tensors that do not fit
+        sentence_network(config, tensors)  # refuses tensors that do not fit
     return config, tensors
 
 
@@ -118,7 +119,8 @@ def _after_the_tokens(checkpoint: Checkpoint, split: Splitter) -> tuple[Config, 
     return config, tensors
 
 
-def _network(config: Config, tensors: Tensors) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
+def sentence_network(config: Config, tensors: Tensors) -> Network:
+    """From ids (B, T) with no padding to (B, units)."""
     model, dense = build(None, settings_of(config["transformers"]), tensors), nn.Sequential()
     for number, activation in enumerate(config["dense"]):
         part = under(f"{DENSE}{number}.linear.", tensors)
@@ -131,7 +133,7 @@ def _network(config: Config, tensors: Tensors) -> tuple[nn.Module, Callable[[Ten
         states = states[:, min(skipped, ids.shape[1] - 1) :]
         return dense(torch.cat([pool(states) for pool in poolings], 1))
 
-    return nn.ModuleList([model, dense]), run
+    return Network(nn.ModuleList([model, dense]), run)
 
 
 class SentenceEncoder:
@@ -145,7 +147,7 @@ class SentenceEncoder:
             Splitter(weights[TOKENIZER]),
         )
         example = (torch.zeros(1, 2, dtype=torch.long),)
-        self._network = Accelerated(*_network(config, weights), example, device, "fp32")
+        self._network = Accelerated(*sentence_network(config, weights), example, device, "fp32")
 
     def __call__(self, texts: Sequence[str]) -> Tensor:
         """(B, units), on the device."""

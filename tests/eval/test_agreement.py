@@ -78,7 +78,7 @@ def check_agreement(run, rows, bound, formats):
 
     scored = ok("eval", "--run", run, "--split", "test", "--output", "eval.jsonl")
     assert [row["answer"] for row in read_rows("eval.jsonl")] == done.answers
-    ok("pack", "--run", run, "--output", "model.vqa")
+    ok("pack", "--run", run, "--output", "model.vqa", "--new-choices")
     by_source = {}
     for source in (run, "model.vqa"):
         loading, model = ("--run", source, "--trust-code"), pipeline.load_run(source, "cpu", True)

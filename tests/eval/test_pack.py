@@ -43,7 +43,7 @@ def test_a_sum_of_runs_keeps_a_shared_encoder_once(project, tiny):
     for name, kind in zip(weights, ("siglip", "blip", "siglip"), strict=True):
         shutil.copytree(train_kind(f"{kind}-summary", tiny), run / name)
     write_manifest(run, Blend(members=weights, temperature=0.7, question_only=""))
-    ok("pack", "--run", run, "--output", "model.vqa")
+    ok("pack", "--run", run, "--output", "model.vqa", "--new-choices")
     first, second, third = members_of("model.vqa")
     assert first["files"] == third["files"] != second["files"]
     choices = [["red"], ["a", "b", "c"]]  # a negative weight must not revive the padding

@@ -70,8 +70,11 @@ def test_a_store_opens_whole_and_what_is_added_matches(expected, name):
 
 @pytest.mark.parametrize("run", ["runs/siglip", "fit/run"])
 def test_a_new_pack_of_an_old_run_has_the_runs_probabilities(expected, run):
-    ok("pack", "--run", run, "--output", "new.vqa")
+    ok("pack", "--run", run, "--output", "new.vqa", "--new-choices")
     check_answers(expected, "new.vqa", run)
+    ok("pack", "--run", run, "--output", "small.vqa")  # whose encoder is renamed on the way
+    asked = ("ask", "images/0.png", "What color is it?", "--run")
+    assert ok(*asked, "small.vqa") == ok(*asked, "new.vqa")
 
 
 @pytest.mark.parametrize("pack", PACKS)

@@ -24,8 +24,8 @@ def test_a_pack_that_would_answer_otherwise_is_not_written(light, monkeypatch):
     ok("pack", *light, "--output", "model.vqa")
     whole, member = Path("model.vqa").read_bytes(), pack.Member
 
-    def shuffled(manifest, weight, vocabulary, files):
-        return member(manifest, weight, vocabulary | {"words": vocabulary["words"][::-1]}, files)
+    def shuffled(manifest, weight, vocabulary, *rest):
+        return member(manifest, weight, vocabulary | {"words": vocabulary["words"][::-1]}, *rest)
 
     monkeypatch.setattr(pack, "Member", shuffled)
     assert "would not answer as" in refused("pack", *light, "--output", "model.vqa")
