@@ -36,8 +36,9 @@ from pipeline.system.console import Progress, counted, say, silenced
 
 MOST_PICTURES, MOST_QUESTIONS = 128, 2048
 TOP = 5
-# Features and sentences are rounded to 8 or 16 bits, and sums in another order tip a few of those.
-TOLERANCE = 1e-3
+# Features are rounded to 8 bits, and sums in another order tip one in 2,000 of them. With SigLIP
+# that moves the usual probability by less than 0.00001, and the worst of thousands by 0.0005.
+USUAL_GAP, LARGEST_GAP = 1e-4, 5e-3
 STANDARD_ERRORS = 3.3  # near ties that tip either way get so far once in a thousand times
 NAME_PICTURES = "Name the folder of the held-out pictures with --images DIR"
 
@@ -135,7 +136,8 @@ def score(folder: Path, model: TrainedRun, exact: TrainedRun, held: HeldOut) -> 
         own = _explained(model, Path(name), asked, "Asking the run")
         wide = _explained(exact, Path(name), asked, "Asking it in float32")
         replies = list(_replies(folder, Path(name), asked))
-    gap = _compare(asked, replies, wide)
+    if (usual := np.median(gaps := _compare(asked, replies, wide))) > USUAL_GAP:
+        raise _unlike("most questions", f"a probability differs by {usual:.2g}")
     answers = [one["answers"][0]["answer"] for one in replies], [e.answers[0].answer for e in own]
     rule = rule_for(model.saved.first.manifest, located.split)
     ours, theirs = (question_scores(located.split, each, rule) for each in answers)
@@ -152,7 +154,7 @@ def score(folder: Path, model: TrainedRun, exact: TrainedRun, held: HeldOut) -> 
         "overall": overall,
         "run_overall": run_overall,
         "changed": int(np.not_equal(*answers).sum()),
-        "largest_difference": gap,
+        "largest_difference": max(gaps),
         "warnings": held.warnings,
     }
 
@@ -163,29 +165,34 @@ def beyond_chance(gains: NDArray, picture_of: NDArray) -> bool:
     return bool(abs(by_picture.sum()) > STANDARD_ERRORS * np.linalg.norm(by_picture))
 
 
-def _compare(asked: list[Asked], replies: list[Any], expected: list[Explanation]) -> float:
-    """Return the largest difference in a probability."""
-    largest = 0.0
+def _compare(asked: list[Asked], replies: list[Any], expected: list[Explanation]) -> list[float]:
+    """For each question, the largest difference in a probability."""
+    gaps = []
     for one, reply, wanted in zip(asked, replies, expected, strict=True):
-        if not (fault := reply.get("error")):
-            chances = dict(map(dict.values, wanted.answers))
-            # By name, and by rank: near ties may swap, but no better answer may be missing.
-            gaps = [
-                abs(found["probability"] - chance)
-                for found, ranked in zip(reply["answers"], wanted.answers, strict=False)
-                for chance in (ranked.probability, chances.get(found["answer"], 0))
-            ]
-            if not (largest := np.max([largest, *gaps])) <= TOLERANCE:
-                fault = f"a probability differs by {largest:.2g}"
-            for key in ("unknown_words", "unfamiliar"):
-                if reply[key] != list(getattr(wanted, key)):
-                    fault = f"{key} is {reply[key]}, and should be {list(getattr(wanted, key))}"
-        if fault:
-            raise PipelineError(
-                f"The ONNX folder would not answer '{one.question[:60]}' as its run does: "
-                f"{fault.rstrip('.')}. Nothing was written. {INSTEAD}"
-            )
-    return float(largest)
+        subject = f"'{one.question[:60]}'"
+        if "error" in reply:
+            raise _unlike(subject, reply["error"].rstrip("."))
+        chances = {answer.answer: answer.probability for answer in wanted.answers}
+        # By rank and by name: near ties may swap, but no better answer may be missing.
+        each = [
+            abs(found["probability"] - chance)
+            for found, ranked in zip(reply["answers"], wanted.answers, strict=False)
+            for chance in (ranked.probability, chances.get(found["answer"], 0))
+        ]
+        gaps.append(float(np.max(each)))
+        if not gaps[-1] <= LARGEST_GAP:
+            raise _unlike(subject, f"a probability differs by {gaps[-1]:.2g}")
+        for key in ("unknown_words", "unfamiliar"):
+            if reply[key] != (theirs := list(getattr(wanted, key))):
+                raise _unlike(subject, f"`{key}` is {reply[key]}, and should be {theirs}")
+    return gaps
+
+
+def _unlike(subject: str, fault: str) -> PipelineError:
+    return PipelineError(
+        f"The ONNX folder would not answer {subject} as its run does: {fault}. Nothing was "
+        f"written. {INSTEAD}"
+    )
 
 
 def _explained(model: TrainedRun, place: Path, asked: list[Asked], title: str) -> list[Explanation]:

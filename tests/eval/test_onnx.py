@@ -146,7 +146,7 @@ def test_what_cannot_be_answered_is_refused(exported):
 
 
 def test_the_folder_has_no_path_and_no_telemetry(exported, exported_once):
-    secrets = (exported_once[0].name, Path(pipeline.__file__).parents[1], "What color is it")
+    secrets = (exported_once[0].name, Path(pipeline.__file__).parents[1], ".csv", ".zarr")
     for file in filter(Path.is_file, Path("fit").rglob("*")):
         assert not any(os.fsencode(secret) in file.read_bytes() for secret in secrets), file
     assert "onnxruntime" not in sys.modules
