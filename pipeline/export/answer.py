@@ -27,6 +27,7 @@ from pipeline.questions.tokens import question_problem, tokenize
 
 KINDS = ("picture", "question")
 REMEMBERED_PICTURES = 8
+LINE = '{"image": "a.jpg", "question": "Which?", "choices": ["left", "right"]}'
 
 
 class Model:
@@ -142,14 +143,14 @@ def _batch(model: Model, file: Path, **defaults: Any) -> bool:
     """Print one line for each of the file's. Return whether any failed."""
     failed = False
     with file.open(encoding="utf-8-sig") as lines:
-        for line in filter(str.strip, lines):
+        for number, line in ((n, line) for n, line in enumerate(lines, 1) if line.strip()):
             try:
                 asked = defaults | json.loads(line)
                 found = model.ask(**asked | {"image": file.parent / asked["image"]})
+            except (json.JSONDecodeError, KeyError, TypeError, AttributeError):
+                found = {"error": f"Line {number} is not JSON such as {LINE}."}
             except ValueError as error:
                 found = {"error": str(error)}
-            except (KeyError, TypeError, AttributeError):
-                found = {"error": 'Expected {"image": PATH, "question": TEXT}, and any "choices".'}
             failed |= "error" in found
             print(json.dumps(found), flush=True)
     return failed

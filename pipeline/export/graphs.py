@@ -85,7 +85,7 @@ def _picture(model: TrainedRun, spec: Extraction) -> Network:
             found["far"] = distances(picture_vectors(rows), gaussian) > gaussian["limit"]
         return found
 
-    return Network(nn.ModuleList([tower.module, likeness and likeness.module]), run)
+    return Network(nn.ModuleList(part.module for part in (tower, likeness) if part), run)
 
 
 def _tower(spec: Extraction, weights: Tensors) -> Network:
@@ -98,7 +98,8 @@ def _tower(spec: Extraction, weights: Tensors) -> Network:
 
 def _question(model: TrainedRun, spec: Extraction) -> Network:
     """What `Examples.batch` does on the host, for one question."""
-    reader = (sentences := model.frozen[0].sentences) and sentence_network(*sentences.parts())
+    sentences = model.frozen[0].sentences
+    reader = sentence_network(*sentences.parts()) if sentences else None
 
     def run(words: Tensor, slots: Tensor, **given: Tensor) -> Tensors:
         count, places, first = words.shape[0], torch.arange(words.shape[0]), torch.zeros(1).long()
@@ -124,7 +125,7 @@ def _question(model: TrainedRun, spec: Extraction) -> Network:
         chances = model.ensemble.probabilities(logits)
         return {"logits": logits, "probabilities": chances, "unfamiliar": torch.cat(far)}
 
-    return Network(nn.ModuleList([model.ensemble, reader and reader.module]), run)
+    return Network(nn.ModuleList([model.ensemble, *([reader.module] if reader else [])]), run)
 
 
 class _Traced(nn.Module):

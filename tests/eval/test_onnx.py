@@ -135,7 +135,7 @@ def test_what_cannot_be_answered_is_refused(exported):
         "limit is 100": {"question": "a " * 101},
         "and not 'teal'": {"choices": ["red", "teal"]},
         "as a list": {"choices": "red,blue"},
-        "Expected": {"question": None},
+        "Line 8 is not": {"question": None},
     }
     *failed, last = batch("fit", [*(good | fault for fault in faults.values()), good])
     assert [c for c, reply in zip(faults, failed, strict=True) if c not in reply["error"]] == []
