@@ -25,7 +25,7 @@ from pipeline.system.shell import quoted
     "[default: if the run was trained on multiple choice]",
 )
 @options.run()
-@click.option("--split", help="For onnx: what it is scored on.  [default: test; else val]")
+@click.option("--split", help="For onnx: what it is scored on.  [default: val]")
 @options.questions
 @click.option("--images", multiple=True, metavar="DIR", help="For onnx: the questions' pictures.")
 @options.trust_code

@@ -32,7 +32,7 @@ from pipeline.pictures.formats import BadImageError
 from pipeline.pictures.sources import read_all, source_of
 from pipeline.runs.folder import Run, SavedModel
 from pipeline.scoring.accuracy import question_scores
-from pipeline.system.console import Progress, counted, say, silenced
+from pipeline.system.console import Progress, counted, say
 
 MOST_PICTURES, MOST_QUESTIONS = 128, 2048
 TOP = 5
@@ -64,13 +64,9 @@ def held_out(
     split: str | None,
     options: DataOptions,
 ) -> HeldOut:
-    """A sample of the test split if that has answers, since `fit` trains on val too."""
+    """A sample of the split that `eval` would score."""
     try:
         pictures: Pictures = Folders(images) if images else run.first.open_store()
-        if not (split or options.data):
-            with silenced():
-                data = options.find(run.first, pictures.folders())
-                split = "test" if data.has("test") and data.read("test").answered else None
         if isinstance(pictures, Folders):
             located = locate_in(pictures, model, split, options)[1]
         else:

@@ -40,7 +40,7 @@ from pipeline.system.tensors import (
     write_tensors,
 )
 
-KIND, FORMAT = "vqa-pipeline pack", 2
+KIND, FORMAT = "vqa-pipeline pack", 3
 MEND = "Copy it again, or make it again with `pipeline pack`."
 LOST_WORDS = (
     "was made by release 0.3.0, which left the model's words out, so it answers worse than its "

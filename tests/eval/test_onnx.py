@@ -105,7 +105,7 @@ def odd_pictures():
 @pytest.mark.parametrize("kind", ["fit", "relation"])
 def test_the_folder_prints_what_ask_does(exported, kind):
     run, result = ("--run", f"runs/{kind}"), exported[kind]
-    expected = ok("eval", "--split", "test", *run)
+    expected = ok("eval", *run)
     assert (result["overall"], result["questions"]) == (expected["overall"], expected["questions"])
     assert (result["run_overall"], result["changed"]) == (result["overall"], 0)
 
@@ -192,7 +192,7 @@ def test_moved_pictures_are_named_and_others_files_are_kept(graphs_reused, monke
     monkeypatch.setattr("pipeline.store.catalogue.relocated", lambda n, o, *_: ["gone"] * len(o))
     assert "--images DIR" in refused(*graphs_reused)
     result = pipeline.pack("runs/relation", output="relation", format="onnx", images="moved")
-    assert (result["split"], result["images"]) == ("test", 3)
+    assert (result["split"], result["images"]) == ("val", 6)
     Path("relation/answer.py").write_text("# mine now")
     for output in ("relation", "moved", "val.csv"):
         assert "Choose a" in refused(*graphs_reused, "--images", "moved", "--output", output)
