@@ -30,6 +30,7 @@ class Table:
             found = found.read_afresh()
         self._rows, self._pictures = Rows.of(found, source), pictures
         self._split, self._split_values = source.split, found.split_values
+        self._homes = [found.homes[found.sources.index(source)], *found.homes]
         self.path: Path | None = source.path
         self.names = self._rows.names
 
@@ -42,7 +43,7 @@ class Table:
     def picture(self, row: Row) -> str:
         """The row's split decides between train/1.png and test/1.png."""
         split = self._split_values.get(answer_class(row.split), row.split) or self._split
-        if (name := self._pictures.match(row.image, split)) in self._pictures.files:
+        if (name := self._pictures.match(row.image, split, self._homes)) in self._pictures.files:
             return str(name)
         if row.image.startswith(CONTENT):
             raise PipelineError("The picture is inside the table. Give --images the table's file.")

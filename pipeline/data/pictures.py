@@ -84,14 +84,14 @@ class Folders:
     def _by_name(self) -> ImageMatcher:
         return ImageMatcher({name: (name, printable(self._root)) for name in self.files})
 
-    def match(self, reference: str, split: str | None) -> str | None:
+    def match(self, reference: str, split: str | None, homes: Sequence[str]) -> str | None:
         """As `matcher`, but the pictures are read only once their names leave one in doubt."""
         if not self.index:
             with suppress(PipelineError):
                 if not reference.startswith(CONTENT):
-                    return self._by_name.match(reference, split)
+                    return self._by_name.match(reference, split, homes)
             self.identify({})
-        return self.matcher.match(reference, split)
+        return self.matcher.match(reference, split, homes)
 
     def keep_asked(self, data: DataSet, splits: Iterable[str]) -> None:
         """Forget the pictures that no question asks about, if they are the majority."""

@@ -39,8 +39,16 @@ class Located:
     @classmethod
     def find(cls, split: Split, store: Pictures, skip_missing: bool = False) -> "Located":
         """Unless told to, stop if any image is missing: leaving it out changes every score."""
-        references, reference_of = distinct(split.table["image"])
-        matched, ready = [store.matcher.match(r, split.name) for r in references], set(store.images)
+        cells, cell_of = distinct(split.table["image"])
+        homes, home_of = distinct(pa.chunked_array([split.homes or [""]]))
+        # Batches in different folders may use one name for different pictures.
+        pairs = home_of[split.table["file"].to_numpy()].astype(int) * len(cells) + cell_of
+        pairs, reference_of = np.unique(pairs, return_inverse=True)
+        references, ready = [cells[pair % len(cells)] for pair in pairs.tolist()], set(store.images)
+        matched = [
+            store.matcher.match(reference, split.name, [homes[pair // len(cells)], *homes])
+            for reference, pair in zip(references, pairs.tolist(), strict=True)
+        ]
         missing = [at for at, name in enumerate(matched) if name not in ready]
         lacking = np.isin(reference_of, missing)
         if missing:

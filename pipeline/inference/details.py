@@ -55,8 +55,9 @@ def _from_model(done: "Answered") -> dict[str, list[Any]]:
         Outcome(None, round(sure, 6), unfamiliar=" ".join(kinds)).as_row(0, done.model.calibrated)
         for sure, kinds in zip(done.confidence.tolist(), done.unfamiliar, strict=True)
     ]
+    # As `predict` has them.
     shared = [name for name in ("confidence", "unfamiliar", "probability") if name in rows[0]]
-    columns = {name: [row[name] for row in rows] for name in shared}  # as `predict` has them
+    columns: dict[str, list[Any]] = {name: [row[name] for row in rows] for name in shared}
     if done.split.answered:
         known, answer_map = done.model.vocabulary.answers, done.split.answer_map
         classes = set(map(answer_class, [*known, *(answer_map.apply(known) if answer_map else ())]))

@@ -13,6 +13,8 @@ from pipeline.questions.formats.batches import Reading
 from pipeline.questions.formats.records import read_batches
 from pipeline.system.files import printable
 
+# Any other header is read as one more pair, which merges nothing. These could be answers.
+HEADERS = (("old", "new"), ("wrong", "right"), ("wrong", "correct"), ("before", "after"))
 FORM = "--answer-map takes a table of two columns: a spelling, and the answer that it means."
 
 
@@ -27,6 +29,8 @@ def read_answer_map(given: Any) -> AnswerMap | None:
     else:
         raise PipelineError(f"There is no file {given}. {FORM}")
     pairs, meant = [pair for pair in pairs if all(pair)], dict[str, str]()
+    if pairs and tuple(map(answer_class, pairs[0])) in HEADERS:
+        pairs.pop(0)
     if not pairs:
         raise PipelineError(f"{name} has no row with two cells. {FORM}")
     for spelling, answer in pairs:
@@ -41,7 +45,7 @@ def read_answer_map(given: Any) -> AnswerMap | None:
 
 
 def _pairs(path: Path) -> Iterator[tuple[str, str]]:
-    """A header is read as one more pair, which merges nothing. So none has to be recognised."""
+    """No field is named `group` by itself, so no row is taken for a header."""
     for batch in read_batches(path, Reading({"group": "1"}, "all", ("group",))):
         for at, number in enumerate(batch.numbers):
             try:

@@ -38,6 +38,7 @@ from pipeline.questions.table import (
 )
 from pipeline.questions.tokens import question_problem
 from pipeline.system.console import say
+from pipeline.system.files import printable
 
 SHARD = re.compile(
     r"[-_.]\d+[-_]of[-_](\d+)(?:-[0-9a-f]+)?$|[-_.](?:part|shard)[-_]?\d+$|-0\d{3,}$"
@@ -109,6 +110,12 @@ class DataSet:
         if shared and "choices" not in self.fields(first) and has_choices(self._table(first)[0]):
             return self.columns | {"choices": "+".join(numbered)}
         return self.columns
+
+    @cached_property
+    def homes(self) -> list[str]:
+        """For each file, where its pictures would be: in a folder of its name, or beside it."""
+        named = (source.path.absolute().with_suffix("") for source in self.sources)
+        return [printable((path if path.is_dir() else path.parent).resolve()) for path in named]
 
     def read_afresh(self) -> "DataSet":
         """The same files, without what a run remembered of them."""
@@ -214,7 +221,7 @@ class DataSet:
         _check_shards(name, sources)
         parts = [self._with_answers(source, name) for source in sources]
         table, numbered = pa.concat_tables(parts), any(self._table(s)[1] for s in sources)
-        if len(parts) > 1 and (numbered := numbered or _count_again(parts)):
+        if len(parts) > 1 and (numbered := numbered or _count_again(parts, self.homes)):
             table = table.set_column(0, "id", pa.array(np.arange(1, len(table) + 1)).cast("string"))
         if pc.count_distinct(table["id"]).as_py() < len(table):
             ends = list(accumulate(map(len, parts)))
@@ -223,7 +230,9 @@ class DataSet:
         if sources[0].kind == "table" and has_votes(table) is False and not self._has_votes:
             table = with_column(table, "alternatives", np.ones(len(table), bool))
         split = Split(name, sources[0].kind, table, numbered, answer_keys=self.answer_keys)
-        split = replace(split, columns=self.columns_for(sources[0]), folder=sources[0].folder)
+        split = replace(
+            split, columns=self.columns_for(sources[0]), folder=sources[0].folder, homes=self.homes
+        )
         split = split.merged(self.answer_map) if self.answer_map else split
         return _omit(split, examples([source.path for source in sources], 2))
 
@@ -293,13 +302,15 @@ class DataSet:
         return self.columns
 
 
-def _count_again(parts: Sequence[pa.Table]) -> bool:
+def _count_again(parts: Sequence[pa.Table], homes: Sequence[str]) -> bool:
     """Whether files use the same ids for other questions. One row given twice is still refused."""
     table = pa.concat_tables(parts)
     ids = sum(pc.count_distinct(part["id"]).as_py() for part in parts)
     if not pc.count_distinct(table["id"]).as_py() < ids == len(table):
         return False
-    return len(table.group_by(["id", "image", "question"]).aggregate([])) == len(table)
+    home = np.unique(homes, return_inverse=True)[1][table["file"].to_numpy()]
+    rows = table.select(["id", "image", "question"]).append_column("home", pa.array(home))
+    return len(rows.group_by(rows.column_names).aggregate([])) == len(table)
 
 
 def _only_question_marks(table: pa.Table) -> bool:

@@ -3,7 +3,7 @@
 import filecmp
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
@@ -53,8 +53,11 @@ class ImageMatcher:
         self._counterparts = cache(self._find_counterparts)
         self._siblings = cache(_siblings)
 
-    def match(self, reference: str, split: str | None = None) -> str | None:
-        """A folder named like the `split` decides between pictures that fit equally."""
+    def match(
+        self, reference: str, split: str | None = None, homes: Sequence[str] = ()
+    ) -> str | None:
+        """A folder named like the `split` decides between pictures that fit equally. Then `homes`
+        do: the folder of the question's file, followed by those of the data set's other files."""
         if reference.startswith(CONTENT):
             return self._by(self._key).get(reference.removeprefix(CONTENT), [None])[0]
         if self._one_origin and reference in self._index and not reference.isdecimal():
@@ -67,6 +70,9 @@ class ImageMatcher:
         split = split_in(split or "")
         if split and self._differ(fits):
             fits = self._in_folder_of(split, fits) or fits
+        # One that lies in no file's folder could be any file's.
+        if self._differ(fits) and all(self._home(name, homes) for name in fits):
+            fits = [name for name in fits if self._home(name, homes) == homes[0]] or fits
         if self._differ(fits):
             raise PipelineError(
                 f"The image '{reference}' is ambiguous. It could be "
@@ -142,6 +148,12 @@ class ImageMatcher:
         common = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
         said = {n: [*filter(None, map(split_in, path[common:]))] for n, path in paths.items()}
         return [name for name in names if said[name][-1:] == [split]]
+
+    def _home(self, name: str, homes: Sequence[str]) -> str | None:
+        """The one that holds the picture most closely."""
+        path = self._path(name)
+        around = (home for home in homes if path[: len(parts := _parts(home))] == parts)
+        return max(around, key=len, default=None)
 
     def _has_namesake(self, name: str, spoken: int, split: str) -> bool:
         """Whether the split's own folder, which is not in the index, has another such picture."""

@@ -1,6 +1,6 @@
 """The one table that every kind of question file becomes, and the checks on it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -57,6 +57,7 @@ class Split:
     columns: Mapping[str, str] = field(default_factory=dict)  # with `folder`, how its file was read
     folder: str = ""
     answer_map: AnswerMap | None = None
+    homes: Sequence[str] = ()  # its data set's
 
     def __len__(self) -> int:
         return int(self.table.num_rows)

@@ -12,6 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pipeline
+from pipeline.data.pictures import Folders
+from pipeline.data.splits import Located
 from pipeline.encoders.encoder import Encoder
 from pipeline.questions.answer_map import AnswerMap
 from pipeline.questions.answers import answer_class
@@ -96,6 +98,23 @@ def test_a_later_file_is_trained_on_though_its_ids_repeat(project, old):
     assert "repeated" in refused("data", "--data", "own/new.csv", "--data", "own/again.csv")
 
 
+def test_a_batch_may_use_the_names_of_earlier_pictures(project):
+    Path("later").mkdir()
+    picture(100, COLORS["blue"]).save("later/9.png")  # images/9.png is red
+    write("later.csv", [{"image": "9.png", "question": "What color is it?", "answer": "blue"}])
+    pictures = Folders(["images", "later"])
+    pictures.identify({})
+    found = Located.find(find_data(["train.csv", "later.csv"]).read("train"), pictures)
+    names = [found.images.names[at] for at in found.images.of_question]
+    assert (names[0], names[-1]) == ("images/9.png", "later/9.png")
+    with pytest.raises(pipeline.PipelineError, match="ambiguous"):
+        Located.find(find_data("train.csv").read("train"), pictures)
+    shutil.move("later.csv", "images")  # now nothing says whose later/9.png is
+    shutil.move("train.csv", "images")
+    with pytest.raises(pipeline.PipelineError, match="ambiguous"):
+        Located.find(find_data(["images/train.csv", "images/later.csv"]).read("train"), pictures)
+
+
 def test_answers_that_look_alike():
     same = [
         ["x-ray", "xray", "X ray", "x-rays", "X-Ray."],
@@ -134,17 +153,24 @@ def test_a_map_merges_every_pair_whatever_its_chains_and_circles(pairs):
 
 
 @pytest.mark.parametrize(
-    "text", ["spelling,answer\nR.E.D,red\n", "r.e.d;red", "Our spellings\n\nfrom\tto\nr.e.d\tred\n"]
+    "text",
+    [
+        "spelling,answer\nR.E.D,red\n",
+        "r.e.d;red",
+        "Old,New\nr.e.d,red",
+        "Our spellings\n\nfrom\tto\nr.e.d\tred\n",
+    ],
 )
 def test_a_map_is_read_with_or_without_a_header(text):
     write(
-        "val.csv", [{"image": "a", "question": "Why?", "answer": a} for a in ("r.e.d", "red", "b")]
+        "val.csv",
+        [{"image": "a", "question": "Why?", "answer": a} for a in ("r.e.d", "red", "old")],
     )
     Path("map.txt").write_text(text)
     before, after = ok("data"), ok("data", "--answer-map", "map.txt")
     assert (before["similar_answers"], after["similar_answers"]) == ([{"r.e.d": 1, "red": 1}], [])
-    assert after["single_answers"] == ["b"]
-    scored = pipeline.score({1: "red", 2: "R.E.D", 3: "b"}, "val.csv", answer_map="map.txt")
+    assert after["single_answers"] == ["old"]
+    scored = pipeline.score({1: "red", 2: "R.E.D", 3: "old"}, "val.csv", answer_map="map.txt")
     assert (scored["overall"], scored["unmerged"], scored["answer_map"]) == (100, 33.33, "map.txt")
 
 
