@@ -30,7 +30,7 @@ KINDS = ("picture", "question")
 COMMON = 5
 MOST_PICTURES, MOST_QUESTIONS, TOGETHER, FOLDS = 1024, 4096, 32, 5
 MOST_AXES, VECTORS_PER_AXIS, MOST_LEVERAGE = 128, 8, 0.5
-PICTURE_QUANTILE, QUESTION_QUANTILE = 0.98, 0.97
+PICTURE_QUANTILE, QUESTION_QUANTILE = 0.98, 0.975
 SMALL = 5  # a sample of this size has its limit doubled
 # Added to distances that must pass: int8 against float32, and a question without its "?".
 PICTURE_MARGIN, QUESTION_MARGIN = 0.01, 0.1
@@ -139,7 +139,9 @@ def _learn_questions(
         gaussian, far = _cross_validated(vectors, torch.from_numpy(text_of), fold_of, public)
         held += far
         usual = max(distances(vectors[public], gaussian).tolist(), default=0.0)
-    limit = _limit(held, QUESTION_QUANTILE).clamp_min(usual + QUESTION_MARGIN)
+    # Held-out copies of templates show nothing of how a wording may vary.
+    margin = QUESTION_MARGIN * float(common[asked.text_of].mean())
+    limit = _limit(held, QUESTION_QUANTILE).clamp_min(usual + margin)
     return gaussian | {"limit": limit}
 
 
