@@ -120,7 +120,7 @@ def test_fit_takes_any_library_and_its_pack_answers_alone(tiny, make):
     assert bool(store.text_weights()) == (make is make_biomedclip)
     asked = ("ask", "images/3.png", "What color is it?", "--choices", "red,teal")
     expected = ok(*asked)["answers"]
-    ok("pack", "--output", "model.vqa")
+    ok("pack", "--output", "model.vqa", "--new-choices")
     for folder in ("runs", *Path().glob("net*")):
         shutil.rmtree(folder)
     assert ok(*asked, "--run", "model.vqa")["answers"] == [pytest.approx(a) for a in expected]
