@@ -67,6 +67,7 @@ class Ablation:
             row = {"variant": variant.name, "mean": statistics.mean(accuracies)}
             row["std"] = statistics.stdev(accuracies) if self._seeds > 1 else None
             row |= {"published": variant.published, "accuracies": accuracies}
+            row["answer_map"] = done.split.answer_map and done.split.answer_map.name
             rows.append(
                 row | dict(zip(("difference", "low", "high"), gap or [None] * 3, strict=True))
             )

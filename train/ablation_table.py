@@ -27,7 +27,8 @@ def as_table(rows: list[Row]) -> str:
         gap = "" if row["low"] is None else Difference(row["difference"], row["low"], row["high"])
         published = "" if row["published"] is None else row["published"]
         lines.append(f"{row['variant']:<{width}}{measured:<16}{gap!s:<28}{published}")
-    return "\n".join(lines)
+    maps = dict.fromkeys(row["answer_map"] for row in rows if row["answer_map"])
+    return "\n".join([*lines, *(f"Answers are merged by {name}." for name in maps)])
 
 
 def write_csv(path: Path, rows: list[Row]) -> None:

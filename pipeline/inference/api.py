@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,22 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.data.options import DataOptions
-from pipeline.errors import MissingPicturesError, PipelineError, StoreNeededError
+from pipeline.errors import PipelineError
 from pipeline.inference.details import check_details, details_of, write_details
 from pipeline.inference.replies import count_unfamiliar
-from pipeline.questions.choices import EARLIER
-from pipeline.questions.dataset import DataSet, submission_note
-from pipeline.questions.formats.memory import ROWS, are_same_rows, saved_rows
+from pipeline.inference.results_file import questions_answered
+from pipeline.questions.dataset import submission_note
+from pipeline.questions.formats.memory import ROWS, saved_rows
 from pipeline.questions.table import Split, distinct
-from pipeline.runs.folder import Run, SavedModel, is_finished, open_run
-from pipeline.runs.record import other_seeds
+from pipeline.runs.folder import is_finished, open_run
 from pipeline.scoring.accuracy import is_official, question_scores, summarize
 from pipeline.scoring.breakdown import Groups, by_kind, groups_by, scores_by
-from pipeline.scoring.intervals import accuracy_interval, over_seeds, units_of
+from pipeline.scoring.intervals import accuracy_interval, units_of
 from pipeline.scoring.results import (
     check_name,
     is_results,
-    match_results,
     read_results,
     write_results,
 )
@@ -38,8 +35,6 @@ from pipeline.system.outputs import check_output, writing
 from pipeline.system.places import DEFAULT_RUN
 
 if TYPE_CHECKING:
-    import torch
-
     from pipeline.inference.evaluation import Answered
 
 PathLike = str | os.PathLike[str]
@@ -82,13 +77,14 @@ def evaluate(
             )
         with saved_rows(data, columns, pictures=False) as rows:
             options = replace(options, data=rows.data)
-            found, questions, answers = _of_file(Path(results), run, split, options)
+            found, questions, answers = questions_answered(Path(results), run, split, options)
             groups = groups_by(found, questions, by)
             if table is not None:
                 write_details(table, details_of(found, questions, answers, rule), len(answers))
         return _result(questions, answers, Path(results), table, rule, per_question, groups)
 
     from pipeline.inference.labels import with_changes_noted
+    from pipeline.inference.unstored import answer_split, seed_scores
     from pipeline.system.devices import borrowed, claim_device
 
     path = Path(run or DEFAULT_RUN)
@@ -121,74 +117,6 @@ def evaluate(
         "warnings": done.warnings,
         **seeds,
     }
-
-
-def answer_split(
-    path: Path,
-    split: str | None,
-    options: DataOptions,
-    images: list[str],
-    features: list[str],
-    device: "torch.device",
-    trust_code: bool,
-    by: str | Sequence[str] | None = None,
-    others: Sequence[SavedModel[Run]] = (),
-) -> "Answered":
-    """The pictures are those in `images`; else the run's own, or else those of one of `others`."""
-    from pipeline.data.pictures import Folders
-    from pipeline.data.selection import chosen_split
-    from pipeline.inference.evaluation import evaluate_run
-    from pipeline.inference.predictor import TrainedRun, load_run
-    from pipeline.inference.unstored import answer_located, locate_in
-
-    if images:
-        model, pictures = load_run(path, str(device), trust_code), Folders(images)
-        found, located, is_own = locate_in(pictures, model, split, options)
-        groups_by(found, located.split, by)  # a wrong column is refused before the long work
-        return answer_located(
-            model, found, located, is_own, pictures, features, options.skip_missing
-        )
-    instead = " in place of --features" * bool(features)
-    if path.is_file():
-        raise PipelineError(
-            f"To score the pack {path}, name the folder of the pictures with --images{instead}."
-        )
-    run = open_run(path)
-    try:
-        return evaluate_run(run, split, options, features, device, trust_code)
-    except (MissingPicturesError, StoreNeededError) as error:
-        for other in others:
-            with suppress(MissingPicturesError, StoreNeededError):
-                asked = chosen_split(run, store := other.first.open_store(), split, options)
-                model = TrainedRun(run, device, trust_code)
-                return answer_located(model, *asked, store, [one.store for one in other.members])
-        if isinstance(error, StoreNeededError):
-            raise PipelineError(
-                f"{error} Or name the pictures' folder with --images DIR."
-            ) from None
-        error.mend = "Import their features into the store"
-        if hasattr(run.first.manifest.identity, "weights"):
-            error.mend = f"Name the folder of the pictures with --images DIR{instead}"
-        raise
-
-
-def seed_scores(done: "Answered", rule: str | None) -> dict[str, Any]:
-    """`seeds`, for a run of `fit --seeds`. Not where each would encode the pictures anew."""
-    from pipeline.inference.evaluation import Evaluation
-    from pipeline.inference.predictor import TrainedRun
-    from pipeline.inference.unstored import answer_alike
-
-    if not (isinstance(done, Evaluation) and done.split.answered):
-        return {}
-    answers = [done.answers]
-    for path in other_seeds(done.run.path):
-        with silenced(keep_progress=True):
-            answers.append(
-                answer_alike(TrainedRun(open_run(path), done.model.device), done).answers
-            )
-    if len(answers) == 1:
-        return {}
-    return {"seeds": over_seeds([summarize(done.split, a, rule)["overall"] for a in answers])}
 
 
 def addresses(given: PathLike | Sequence[PathLike] | None) -> list[str]:
@@ -254,59 +182,6 @@ def _are_own(run: Path, done: "Answered") -> bool:
         own = Located.find(done.split, open_run(run).first.open_store())
         return own.images.each_key() == done.located.images.each_key()
     return False
-
-
-def _of_file(
-    results: Path, run: PathLike | None, split: str | None, options: DataOptions
-) -> tuple[DataSet, Split, list[str]]:
-    """Where a run held the split out, or left questions out of it, only the run knows it."""
-    if run and Path(run).is_file():
-        from pipeline.runs.pack import read_pack
-
-        found = options.find(read_pack(Path(run)).first)
-        return found, *match_results(results, found.choose(split))
-    opened = open_run(Path(run)) if run else _default_run()
-    found = _data(opened.first, bool(run), options) if opened else options.find(None)
-    try:
-        return found, *match_results(results, found.choose(split))
-    except PipelineError:
-        if opened and (options.skip_missing or _makes_splits(opened.first, found)):
-            from pipeline.data.selection import chosen_split
-
-            with suppress(PipelineError):
-                found, located, _ = chosen_split(opened, opened.first.open_store(), split, options)
-                return found, *match_results(results, located.split)
-        raise
-
-
-def _default_run() -> SavedModel[Run] | None:
-    with suppress(PipelineError):
-        return open_run(Path(DEFAULT_RUN))
-    return None
-
-
-def _data(run: Run, is_named: bool, options: DataOptions) -> DataSet:
-    """A run that --run did not name speaks only for its own files, and where they are in doubt."""
-    if is_named and not options.data:
-        return options.find(run)
-    try:
-        found = options.find(run if is_named else None)
-    except PipelineError:
-        if options.data:
-            raise
-        return options.find(run)
-    pairs = product((path for _, path in run.data), (source.path for source in found.sources))
-    is_own = any(ours.samefile(given) or are_same_rows(ours, given) for ours, given in pairs)
-    if is_own and not is_named:
-        with silenced():
-            found = replace(options, data=options.data or found.given).find(run)
-    is_stale = found.remembered == EARLIER and not (is_named and is_own)
-    return found.read_afresh() if is_stale else found
-
-
-def _makes_splits(run: Run, data: DataSet) -> bool:
-    division = run.manifest.division
-    return bool(division.folds or division.skip_missing or data.held_back or not data.has("val"))
 
 
 def _result(

@@ -3,25 +3,96 @@
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from pipeline.data.options import DataOptions
 from pipeline.data.pictures import Folders, Pictures
 from pipeline.data.selection import chosen_split
 from pipeline.data.splits import Located
-from pipeline.errors import MissingPicturesError, PipelineError, examples
-from pipeline.inference.evaluation import Answered, cautions, evaluate_on, stores_for
-from pipeline.inference.predictor import TrainedRun
+from pipeline.errors import MissingPicturesError, PipelineError, StoreNeededError, examples
+from pipeline.inference.evaluation import (
+    Answered,
+    Evaluation,
+    cautions,
+    evaluate_on,
+    evaluate_run,
+    stores_for,
+)
+from pipeline.inference.predictor import TrainedRun, load_run
 from pipeline.pictures.decoding import Job
 from pipeline.pictures.sources import source_of
 from pipeline.questions.dataset import DataSet
-from pipeline.runs.folder import Run, SavedModel
+from pipeline.runs.folder import Run, SavedModel, open_run
 from pipeline.runs.pack import LOST_WORDS, Packed
+from pipeline.runs.record import other_seeds
+from pipeline.scoring.accuracy import summarize
+from pipeline.scoring.breakdown import groups_by
+from pipeline.scoring.intervals import over_seeds
 from pipeline.store.origins import Entry
 from pipeline.store.reader import FeatureStore
 from pipeline.system.console import Progress, say, silenced
+
+
+def answer_split(
+    path: Path,
+    split: str | None,
+    options: DataOptions,
+    images: list[str],
+    features: list[str],
+    device: torch.device,
+    trust_code: bool,
+    by: str | Sequence[str] | None = None,
+    others: Sequence[SavedModel[Run]] = (),
+) -> Answered:
+    """The pictures are those in `images`; else the run's own, or else those of one of `others`."""
+    if images:
+        model, pictures = load_run(path, str(device), trust_code), Folders(images)
+        found, located, is_own = locate_in(pictures, model, split, options)
+        groups_by(found, located.split, by)  # a wrong column is refused before the long work
+        return answer_located(
+            model, found, located, is_own, pictures, features, options.skip_missing
+        )
+    instead = " in place of --features" * bool(features)
+    if path.is_file():
+        raise PipelineError(
+            f"To score the pack {path}, name the folder of the pictures with --images{instead}."
+        )
+    run = open_run(path)
+    try:
+        return evaluate_run(run, split, options, features, device, trust_code)
+    except (MissingPicturesError, StoreNeededError) as error:
+        for other in others:
+            with suppress(MissingPicturesError, StoreNeededError):
+                asked = chosen_split(run, store := other.first.open_store(), split, options)
+                model = TrainedRun(run, device, trust_code)
+                return answer_located(model, *asked, store, [one.store for one in other.members])
+        if isinstance(error, StoreNeededError):
+            raise PipelineError(
+                f"{error} Or name the pictures' folder with --images DIR."
+            ) from None
+        error.mend = "Import their features into the store"
+        if hasattr(run.first.manifest.identity, "weights"):
+            error.mend = f"Name the folder of the pictures with --images DIR{instead}"
+        raise
+
+
+def seed_scores(done: Answered, rule: str | None) -> dict[str, Any]:
+    """`seeds`, for a run of `fit --seeds`. Not where each would encode the pictures anew."""
+    if not (isinstance(done, Evaluation) and done.split.answered):
+        return {}
+    answers = [done.answers]
+    for path in other_seeds(done.run.path):
+        with silenced(keep_progress=True):
+            answers.append(
+                answer_alike(TrainedRun(open_run(path), done.model.device), done).answers
+            )
+    if len(answers) == 1:
+        return {}
+    return {"seeds": over_seeds([summarize(done.split, a, rule)["overall"] for a in answers])}
 
 
 def locate_in(

@@ -8,12 +8,12 @@ from typing import Any
 from pipeline.data.options import DataOptions
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
-from pipeline.inference.api import PathLike, addresses, answer_split, seed_scores
+from pipeline.inference.api import PathLike, addresses
 from pipeline.inference.disputes import disputed_labels
 from pipeline.inference.evaluation import Answered, Evaluation
 from pipeline.inference.labels import with_changes_noted
 from pipeline.inference.predictor import TrainedRun
-from pipeline.inference.unstored import answer_alike
+from pipeline.inference.unstored import answer_alike, answer_split, seed_scores
 from pipeline.priors import prior_class
 from pipeline.questions.answer_map import AnswerMap
 from pipeline.questions.formats.memory import saved_rows

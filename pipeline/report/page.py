@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import jinja2
 
@@ -23,7 +24,7 @@ from pipeline.scoring.breakdown import kind_rows
 from pipeline.scoring.writers import Content, write_to
 from pipeline.settings import flat
 
-TYPES, TEXT = 200, 200  # these keep the page small for a split of any size
+TYPES, TEXT, UNZIPPED_ROWS = 200, 200, 50_000  # these keep the page small for a split of any size
 ACCURACY, INTERVAL, BOUNDS = "Accuracy, %", "95% interval", ("95% from", "to")
 
 
@@ -44,10 +45,15 @@ def _csv_cells(cell: Any) -> list[Any]:
     return [round(one, 2) if isinstance(one, float) else one for one in cells]
 
 
-def _download(content: Content) -> str:
-    """The address of a CSV file that lies in the page."""
+def _download(content: Content, name: str = "") -> str:
+    """The address of a CSV file that lies in the page. With a `name`, it is zipped under that."""
     write_to(file := io.BytesIO(), ".csv", content)
-    return f"data:text/csv;base64,{base64.b64encode(file.getvalue()).decode()}"
+    kind, whole = "text/csv", file.getvalue()
+    if name:  # every system opens a zip file
+        with ZipFile(file := io.BytesIO(), "w", ZIP_DEFLATED) as archive:
+            archive.writestr(name, whole)
+        kind, whole = "application/zip", file.getvalue()
+    return f"data:{kind};base64,{base64.b64encode(whole).decode()}"
 
 
 def is_earlier_report(path: Path) -> bool:
@@ -75,7 +81,7 @@ def render(
     )
     templates.filters["cut"] = lambda text: text[:TEXT]
     done = evaluations[0]
-    tables = _tables(result, done)
+    tables, is_large = _tables(result, done), len(done.split) > UNZIPPED_ROWS
     pairs = [(expected, answered, len(rows)) for expected, answered, rows in confusions]
     tables["confusions"] = Table(("Expected", "Answered", "Times"), pairs)
     settings = {
@@ -88,7 +94,11 @@ def render(
         {"seeds": None} | result | {"rule": scored_by(result), "notes": left_out_notes(result)},
         tables=tables,
         by_tables=_by_tables(result),
-        details=_download(details_of(done.data, done.split, done.answers, done.rule, done)),
+        details=_download(
+            details_of(done.data, done.split, done.answers, done.rule, done),
+            "details.csv" * is_large,
+        ),
+        is_large=is_large,
         disputed_csv=_download(as_content(result["disputed"])),
         files=data_files(done),
         pictures=len(done.located.images.keys),

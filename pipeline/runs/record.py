@@ -55,30 +55,25 @@ def versions() -> dict[str, str]:
 
 def command_line(name: str, keywords: Mapping[str, Any]) -> str:
     """The command that a function's keywords stand for."""
-    words = ["pipeline", name]
+    words, usual = ["pipeline", name], {"device": "auto", "run": name != "finetune" and DEFAULT_RUN}
     for key, value in keywords.items():
         option = "--set" if key == "settings" else f"--{key.replace('_', '-')}"
-        for one in _values(key, value):
-            if (key, one) not in (("device", "auto"), ("run", DEFAULT_RUN)):
-                words += [option, one] if one else [option]
+        if value is True:
+            words.append(option)
+        elif value is not None and value is not False:
+            words += [
+                w for one in _values(key, value) if one != usual.get(key) for w in (option, one)
+            ]
     return quoted(*words)
 
 
 def _values(key: str, value: Any) -> list[str]:
-    if value is None or isinstance(value, bool):
-        return [""] * bool(value)
-    if isinstance(value, str | int | float | os.PathLike):
-        return [printable(str(value))]
     if isinstance(value, Mapping) and key in PAIRS:
         joint = "," if key == "settings" else "+"
-        pairs = [
-            f"{k}={joint.join(_values('', v)) if v and v is not True else v}"
-            for k, v in value.items()
-        ]
+        pairs = [f"{name}={joint.join(_values('', each))}" for name, each in value.items()]
         return pairs if key == "settings" else [",".join(pairs)]
-    if isinstance(value, list | tuple) and all(
-        isinstance(v, str | int | float | os.PathLike) for v in value
-    ):
-        each = [printable(str(one)) for one in value]
-        return [",".join(each)] if key == "range" else each
-    return ["<given in Python>"]
+    listed = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if not all(isinstance(one, str | int | float | os.PathLike) for one in listed):
+        return ["<given in Python>"]
+    each = [str(one).lower() if isinstance(one, bool) else printable(str(one)) for one in listed]
+    return [",".join(each)] if key == "range" else each

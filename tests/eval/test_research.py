@@ -1,10 +1,15 @@
 """From a first model to a paper's table: splits, spellings, details, cells and comparisons."""
 
+import base64
 import csv
+import io
 import json
+import re
+import shlex
 import shutil
 from itertools import chain
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
@@ -19,6 +24,7 @@ from pipeline.questions.answer_map import AnswerMap
 from pipeline.questions.answers import answer_class
 from pipeline.questions.discovery import find_data
 from pipeline.questions.spellings import look_alikes
+from pipeline.report import page
 from pipeline.scoring.writers import WRITERS
 from tests.eval.test_reports import table_in
 from tests.support.project import COLORS, SMALL, invoke, ok, picture, refused, settings
@@ -257,8 +263,8 @@ def test_two_runs_are_compared_on_pictures_that_either_or_neither_has(small, mon
     for half, cell in unstored["runs"][1]["by"]["half"].items():
         ours, theirs = (one["half"][half]["overall"] for one in each)
         assert cell["difference"]["mean"] == pytest.approx(theirs - ours, abs=0.02)
-    page = Path(unstored["report"]).read_text()
-    assert page.count("data:image/jpeg") == len(table_in(page, "details")) - 1 == 9
+    text = Path(unstored["report"]).read_text()
+    assert text.count("data:image/jpeg") == len(table_in(text, "details")) - 1 == 9
     ok("extract", "--images", "new", "--features", "more.zarr")
     monkeypatch.delattr(Encoder, "__call__")
     assert ok(*command, "--skip-baseline")["runs"] == unstored["runs"]
@@ -315,3 +321,21 @@ def test_a_wrong_label_is_disputed_first(small):
         ("val.csv", "7"),
         ("train.csv", "7"),
     }
+
+
+def test_a_large_reports_rows_are_zipped(small, monkeypatch):
+    plain = table_in(Path(ok("report", "--skip-baseline")["report"]).read_text(), "details")
+    monkeypatch.setattr(page, "UNZIPPED_ROWS", 17)
+    text = Path(ok("report", "--skip-baseline")["report"]).read_text()
+    packed = base64.b64decode(re.search('"details.zip" href="[^,]*,([^"]*)', text)[1])
+    assert [
+        *csv.reader(ZipFile(io.BytesIO(packed)).read("details.csv").decode().splitlines())
+    ] == plain
+
+
+def test_a_call_from_python_is_recorded_as_a_command_that_repeats_it(project):
+    given = {"word_vectors": "none", "scales": [3, "all"], "fusion_gate": False}
+    first = pipeline.train(settings=given, columns={"id": None}, epochs=1, seed=0, run="my run")
+    (command,) = ok("report", "my run", "--skip-baseline")["commands"]
+    shutil.rmtree("my run")
+    assert ok(*shlex.split(command)[1:])["epochs"][0]["loss"] == first["epochs"][0]["loss"]
