@@ -112,7 +112,7 @@ def maps(run: Path, images: int, questions: int) -> None:
                 for again in model.explain(covered, found.question, every, evidence=False)
             ]
             falls.append([number, found.evidence.max(), *(best.probability - p for p in after)])
-    for title, least in (("all answers", 0), ("those whose map the page shows", 0.01)):
+    for title, least in (("all answers", 0), ("those whose map the page shows", 0.02)):
         owner, _, peak, other = np.array([fall for fall in falls if fall[1] >= least]).T
         click.echo(
             f"{title} ({len(peak)}): the peak {100 * peak.mean():.1f} points, a random place "

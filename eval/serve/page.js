@@ -6,7 +6,7 @@ const MOST_CARDS = 100;
 const [SECONDS, MAP_SECONDS, SECONDS_PER_MB] = [30, 180, 2]; // to wait for a reply
 // An answer is a guess if it is more likely wrong than right, or the next is nearly as likely.
 const [LIKELY, CLEAR_LEAD] = [0.5, 0.2];
-const LEAST_DROP = 0.01; // a map of smaller changes in probability would show only noise
+const LEAST_DROP = 0.02; // a map of smaller changes in probability would show only noise
 const NO_SERVER = "The server does not answer. Is “pipeline serve” still running?";
 
 let shown = null; // { file, key } of the picture on the page
@@ -332,7 +332,6 @@ function describe({ run, max_bytes }, { overall, images, encoders, facts, exampl
     });
     $("examples").append(example);
   }
-  $("question").placeholder = examples[0] ?? $("question").placeholder;
   [$("card-of-model").hidden, $("offered").hidden] = [false, !examples.length];
 }
 
