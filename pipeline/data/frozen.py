@@ -19,6 +19,7 @@ from pipeline.runs.folder import BACKBONE, PIECES, PRIOR, SENTENCES, TEXT, WORD_
 from pipeline.runs.pack import Packed
 from pipeline.system.cache import Cache, key_of
 from pipeline.system.console import Progress
+from pipeline.system.recent import remembering
 from pipeline.system.tensors import Tensors, quick_hash
 from pipeline.text.pieces import Pieces
 from pipeline.text.sentences import SentenceEncoder
@@ -33,6 +34,7 @@ class Sentences:
 
     def __init__(self, weights: Tensors, note: str, device: torch.device) -> None:
         self._weights, self._note, self._device = weights, note, device
+        self.of_choices = remembering(self)  # every member, and each step of a request, asks again
 
     @cached_property
     def _encoder(self) -> SentenceEncoder:
@@ -118,7 +120,7 @@ class Frozen:
         if not self.manifest.model.answer_vectors:
             return None
         if self.sentences is not None:
-            vectors = self.sentences(answers).float()
+            vectors = torch.stack(self.sentences.of_choices(answers)).float()
         elif self.pieces is not None:
             nothing, parts = torch.zeros(self.manifest.word_units), map(answer_words, answers)
             found = [[*self.pieces.vectors(part).values()] or [nothing] for part in parts]

@@ -69,6 +69,8 @@ def _probabilities(
     patches, every = probe_picture(), len(model.vocabulary.answers) + 1
     return {
         (number, answer.answer): answer.probability
-        for number, explained in enumerate(model.explain(patches, questions, every, choices))
+        for number, explained in enumerate(
+            model.explain(patches, questions, every, choices, evidence=False)
+        )
         for answer in explained.answers
     }
