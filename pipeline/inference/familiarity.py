@@ -32,8 +32,11 @@ MOST_PICTURES, MOST_QUESTIONS, TOGETHER, FOLDS = 1024, 4096, 32, 5
 MOST_AXES, VECTORS_PER_AXIS, MOST_LEVERAGE = 128, 8, 0.5
 PICTURE_QUANTILE, QUESTION_QUANTILE = 0.98, 0.975
 SMALL = 5  # a sample of this size has its limit doubled
-# Added to distances that must pass: int8 against float32, and a question without its "?".
-PICTURE_MARGIN, QUESTION_MARGIN = 0.01, 0.1
+PICTURE_MARGIN = 0.003  # int8 moves SigLIP's distances by up to 0.0025
+QUESTION_MARGIN, TEMPLATES = (
+    0.4,
+    12,
+)  # for up to so many wordings; half of it where only words count
 
 
 def picture_vectors(features: Tensor) -> Tensor:
@@ -139,8 +142,10 @@ def _learn_questions(
         gaussian, far = _cross_validated(vectors, torch.from_numpy(text_of), fold_of, public)
         held += far
         usual = max(distances(vectors[public], gaussian).tolist(), default=0.0)
-    # Held-out copies of templates show nothing of how a wording may vary.
-    margin = QUESTION_MARGIN * float(common[asked.text_of].mean())
+    # Held-out copies of a few templates show nothing of how a wording may vary.
+    margin = (
+        QUESTION_MARGIN * min(1, (TEMPLATES / len(asked.texts)) ** 0.5) / (1 if gaussian else 2)
+    )
     limit = _limit(held, QUESTION_QUANTILE).clamp_min(usual + margin)
     return gaussian | {"limit": limit}
 
