@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pipeline.inference.predictor import TrainedRun
 
 SIDE = 4  # of the grid of parts. Each part costs one pass through the encoders.
+OVERLAP = 0.3  # of a part, on each side: what lies across two parts must be covered whole too
 
 
 def as_seen(picture: Image.Image, specs: Sequence[Extraction]) -> Image.Image:
@@ -34,11 +35,11 @@ def covered_copies(picture: Image.Image) -> list[Job]:
     The cover has the median colour. Grey on a scan's black margin would be a new object.
     """
     colour = tuple(np.median(np.asarray(picture), (0, 1)).astype(int).tolist())
-    xs, ys = (np.linspace(0, length, SIDE + 1).round().astype(int) for length in picture.size)
-    copies = [picture]
-    for row, column in product(range(SIDE), repeat=2):
+    part, copies = np.tile(picture.size, 2) / SIDE, [picture]
+    for y, x in product(range(SIDE), repeat=2):
+        box = part * (x - OVERLAP, y - OVERLAP, x + 1 + OVERLAP, y + 1 + OVERLAP)
         copies.append(picture.copy())
-        copies[-1].paste(colour, (xs[column], ys[row], xs[column + 1], ys[row + 1]))
+        copies[-1].paste(colour, tuple(box.round().astype(int).tolist()))
     return [Job("given", copy) for copy in copies]
 
 

@@ -34,8 +34,7 @@ def test_the_peak_is_on_the_only_thing_in_the_picture(small, cell):
     (found,) = run.explain(pixels, COLOR, choices=choices, evidence=True)
     best = found.answers[0].answer
     assert np.unravel_index(found.evidence.argmax(), (4, 4)) == cell
-    # Resizing has smeared the spot's edge beyond its cover.
-    assert found.evidence.max() == pytest.approx(chance["spot"][best] - chance["plain"][best], 0.2)
+    assert found.evidence.max() == pytest.approx(chance["spot"][best] - chance["plain"][best], 0.02)
     with serving("runs/default") as port:
         fields = {"question": COLOR, "choices": choices, "explain": 1}
         served = send(port, image=Path("spot.png"), **fields)[1]["attention"]
