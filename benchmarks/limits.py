@@ -9,12 +9,12 @@ from string import ascii_lowercase
 
 import click
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 
 import pipeline
 from pipeline.data.images import Encoded
 from pipeline.inference import evidence, familiarity
-from pipeline.inference.arguments import job_for
+from pipeline.inference.arguments import Question, job_for
 from pipeline.scoring.intervals import paired_difference
 from pipeline.system.console import silenced
 
@@ -89,29 +89,24 @@ def floors(runs: tuple[Path, ...]) -> None:
 
 @main.command()
 @click.argument("run", type=RUN)
-@click.option("--images", default=30, help="Test pictures, chosen at random.  [default: 30]")
-@click.option("--questions", default=3, help="The most on each picture.  [default: 3]")
-def maps(run: Path, images: int, questions: int) -> None:
-    """The answer's fall in probability when its map's peak is covered, and a random place.
+@click.option("--images", default=16, help="Test pictures, chosen at random.  [default: 16]")
+def maps(run: Path, images: int) -> None:
+    """The answer's fall in probability when its map's peak is covered, and any part on average.
 
-    The cover is a grey disc on the full picture, and so not the one that made the map.
+    The cover is a grey square on the full picture, and so not the one that made the map.
     """
-    random, model, by_image = np.random.default_rng(0), pipeline.load_run(run), {}
+    model, by_image, falls = pipeline.load_run(run), {}, []
     for row in rows_of(run):
         by_image.setdefault(row["image"], []).append(row["question"])
-    falls = []
-    for number, name in enumerate(random.permutation(sorted(by_image))[:images]):
+    for number, name in enumerate(np.random.default_rng(0).permutation(sorted(by_image))[:images]):
         picture = Image.open(run.resolve().parents[1] / "images" / name).convert("RGB")
-        asked = random.permutation(by_image[name])[:questions].tolist()
-        for found in model.explain(picture, asked, evidence=True):
-            cells = int(found.evidence.argmax()), int(random.integers(found.evidence.size))
-            covered = [_with_disc(picture, cell) for cell in cells]
-            best, every = found.answers[0], len(model.vocabulary.answers)
-            after = [
-                next(one.probability for one in again.answers if one.answer == best.answer)
-                for again in model.explain(covered, found.question, every, evidence=False)
-            ]
-            falls.append([number, found.evidence.max(), *(best.probability - p for p in after)])
+        copies = [job_for(_with_square(picture, part)) for part in range(evidence.SIDE**2)]
+        covered = evidence.encoded(model, copies)
+        for found in model.explain(picture, by_image[name], evidence=True):
+            best = found.answers[0]
+            after = evidence.chances(model, covered, Question(found.question), best.answer)
+            fall = best.probability - np.array(after)
+            falls.append([number, found.evidence.max(), fall[found.evidence.argmax()], fall.mean()])
     for title, least in (("all answers", 0), ("those whose map the page shows", 0.02)):
         owner, _, peak, other = np.array([fall for fall in falls if fall[1] >= least]).T
         click.echo(
@@ -120,11 +115,10 @@ def maps(run: Path, images: int, questions: int) -> None:
         )
 
 
-def _with_disc(picture: Image.Image, cell: int) -> Image.Image:
-    (row, column), copy = divmod(cell, evidence.SIDE), picture.copy()
-    width, height = (length / evidence.SIDE for length in picture.size)
-    box = (column * width, row * height, (column + 1) * width, (row + 1) * height)
-    ImageDraw.Draw(copy).ellipse(box, (128, 128, 128))
+def _with_square(picture: Image.Image, part: int) -> Image.Image:
+    (y, x), copy = divmod(part, evidence.SIDE), picture.copy()
+    box = np.tile(picture.size, 2) * (x, y, x + 1, y + 1) // evidence.SIDE
+    copy.paste((128, 128, 128), tuple(box.tolist()))
     return copy
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pipeline.inference.predictor import TrainedRun
 
 SIDE = 4  # of the grid of parts. Each part costs one pass through the encoders.
-OVERLAP = 0.3  # of a part, on each side: what lies across two parts must be covered whole too
+OVERLAP = 0.2  # of a part, on each side, or a thing that lies across two would never be covered
 
 
 def as_seen(picture: Image.Image, specs: Sequence[Extraction]) -> Image.Image:

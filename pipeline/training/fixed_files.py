@@ -78,7 +78,8 @@ class FixedFiles:
         }
         for name, (expected, write) in writers.items():
             if expected and not _is_sound(run, name):
-                say(f"{run.path / name} is missing or damaged, and is made again.")
+                if name != FAMILIARITY or run.has(name):  # earlier releases wrote none
+                    say(f"{run.path / name} is missing or damaged, and is made again.")
                 write()
                 if not _is_sound(run, name):
                     raise PipelineError(f"{run.path / name} cannot be made as it was. {RESTORE}")

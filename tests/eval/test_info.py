@@ -1,6 +1,7 @@
 """A run and its pack describe themselves."""
 
 import shutil
+import zipfile
 from datetime import date
 from importlib.metadata import version
 from pathlib import Path
@@ -10,8 +11,10 @@ import pytest
 
 import pipeline
 from pipeline.inference.card import suggested_threshold
+from tests.released.test_released import RELEASED, SETTINGS
 from tests.support.kinds import train_kind
 from tests.support.project import SMALL, invoke, ok, refused, write_project
+from tests.support.tables import read_rows
 
 PRIVATE = "Is the wart of Ada Byron red?"
 
@@ -64,6 +67,20 @@ def test_rare_questions_are_examples_only_in_the_folder(project):
     ok("train", *SMALL, "--epochs", 1, "--run", "rare")
     ok("pack", "--run", "rare", "--output", "rare.vqa")
     assert ok("info", "--run", "rare")["examples"] and not pipeline.info("rare.vqa")["examples"]
+
+
+def test_an_earlier_release_tells_what_it_can_until_its_command_is_repeated():
+    with zipfile.ZipFile(RELEASED / "format-3.zip") as archive:
+        archive.extractall()
+    packed, before = ok("info", "--run", "model.vqa"), ok("info")
+    assert (packed["answers"], packed["overall"], packed["checks"]) == (4, None, [])
+    assert (before["version"], before["checks"], before["interval"]) == (None, [], None)
+    (epoch,) = read_rows("runs/default/metrics.jsonl")
+    assert before["overall"] == epoch["val_accuracy"] and before["questions"]
+    ok("train", *SETTINGS)
+    after = ok("info")
+    assert after["overall"] == ok("eval")["overall"] and after["interval"]
+    assert Path("runs/default/familiarity.safetensors").exists()
 
 
 def test_what_is_no_model_is_refused():
