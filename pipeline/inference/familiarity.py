@@ -32,7 +32,7 @@ MOST_PICTURES, MOST_QUESTIONS, TOGETHER, FOLDS = 1024, 4096, 32, 5
 MOST_AXES, VECTORS_PER_AXIS, MOST_LEVERAGE = 128, 8, 0.5
 PICTURE_QUANTILE, QUESTION_QUANTILE = 0.98, 0.975
 SMALL = 5  # a sample of this size has its limit doubled
-PICTURE_MARGIN = 0.003  # int8 moves SigLIP's distances by up to 0.0025
+PICTURE_MARGIN = 0.003  # about the most that int8 moves a distance, with either SigLIP
 QUESTION_MARGIN, TEMPLATES = (
     0.4,
     12,
