@@ -80,9 +80,9 @@ def _table(result: dict[str, Any]) -> str:
     from pipeline.scoring.intervals import seeds_in_words
     from pipeline.training.folds import folds_table
 
-    gain, lines = result["gain"], [f"\n{'Candidate':<26}{'on val':>7}  kept"]
+    gain, lines = result["gain"], [f"\n{'Model':<25}{'held out':>8}  share"]
     for row in result["candidates"]:
-        kept = f"{row['share']:4.0%}" if row["share"] else "   -"
+        kept = f"{row['share']:5.0%}" if row["share"] else "    -"
         lines.append(f"{Path(row['run']).name:<26}{row['overall']:7.2f}  {kept}")
     if "folds" in result:
         lines += ["", folds_table(result)]

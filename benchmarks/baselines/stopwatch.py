@@ -8,7 +8,9 @@ import torch
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
-MIXED = GPU or torch.cpu._is_avx512_bf16_supported()
+MIXED = GPU or (
+    torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+)
 DTYPE = torch.bfloat16 if MIXED else torch.float32
 
 

@@ -1,6 +1,6 @@
 """From questions and a source of features to batches. Training and answering share this."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +15,15 @@ from pipeline.data.images import FeatureSource, Images
 from pipeline.models.catalogue import model_class
 from pipeline.models.ensemble import Offered
 from pipeline.models.grouping import Grouping, Words, unroll
-from pipeline.models.interface import Batch
+from pipeline.models.interface import Batch, Grounds
 from pipeline.priors.interface import Lookup
 from pipeline.questions.answers import answer_class
+from pipeline.questions.named import named_in, spellings_of
 from pipeline.questions.table import distinct
+from pipeline.questions.tokens import tokenize
 from pipeline.store.coding import Coded
 from pipeline.store.layout import DERIVED
+from pipeline.system.memo import Memo
 
 
 class Questions:
@@ -75,7 +78,25 @@ class Examples(Questions):
         if frozen.prior:
             looks = [e._look for e in like if e.frozen.prior is frozen.prior]
             self._look = looks[0] if looks else frozen.prior.lookup(self, folders)
+        #: For each question, what its ensemble multiplies this model's weight by.
+        self.factors: NDArray | None = None
         self._reads = model_class(manifest.model.model).reads_features(manifest.model)
+        self._condensed: Memo | None = None
+        self._names: dict[int, list[tuple[int, int]]] = like[0]._names if like else {}
+
+    def remember(self, condense: Callable[[Coded], Tensor | None]) -> None:
+        """From now on batches have what `condense` makes of the features, if it makes anything."""
+        extra, keys, source = self.frozen.manifest.identity.extra, self.keys, self.source
+
+        def make(images: NDArray) -> list[Tensor]:
+            codes, ranges = source.read_coded([keys[at] for at in images])[0]
+            maps, rest = codes.tensor_split([codes.shape[1] - extra], 1)
+            if (fewer := condense(Coded(maps, ranges))) is None:
+                return []
+            return [torch.cat([fewer, Coded(rest, ranges).decode()], 1).half()]
+
+        if self._reads and make(np.arange(1)):
+            self._condensed = Memo(len(keys), make)
 
     def batch(self, rows: NDArray, new_answers: Sequence[str] = ()) -> Batch:
         """Neighbouring rows on one image share its features, and all the work on them."""
@@ -84,25 +105,36 @@ class Examples(Questions):
         grouping = Grouping.of(np.diff(firsts, append=len(rows)))
         features = mask = summary = priors = None
         if self._reads:
-            features, mask = self.source.read_coded([self.keys[i] for i in images[firsts]])
+            if self._condensed is not None:
+                features = Coded(self._condensed(images[firsts])[0], None)
+            else:
+                features, mask = self.source.read_coded([self.keys[i] for i in images[firsts]])
             if extra := self.frozen.manifest.identity.extra:
                 codes, ranges = features
                 features = Coded(codes[:, :-extra], ranges)
                 summary = grouping.spread(Coded(codes[:, -1:], ranges).decode()[:, 0])
-        if self._look is not None:
-            summary, priors = self._look(rows, new_answers)
+        words, grounds = self._words(texts), None
+        if self._look is not None and self.frozen.prior:
+            summary, priors, places, answers = self._look(rows, new_answers)
+            if places is not None and answers is not None:
+                known = self.frozen.prior.state["words"].index_select(0, words.tokens)
+                by_image = Grouping.of(np.add.reduceat(self._lengths[texts], firsts))
+                grounds = Grounds(places, known.float(), by_image, answers)
         sentences = None if self._sentences is None else self._sentences[texts].float()
         vectors = self.frozen.answer_vectors(new_answers) if new_answers else None
-        words = self._words(texts)
-        return Batch(words, grouping, features, mask, sentences, summary, priors, vectors)
+        named = self._named(texts, new_answers) if self.frozen.manifest.reads_named else None
+        given = (sentences, summary, priors, vectors, grounds, named)
+        return Batch(words, grouping, features, mask, *given)
 
     def choices(self, rows: NDArray) -> list[list[str]]:
         return [[]] * len(rows) if self._choices is None else self._choices.take(rows).to_pylist()
 
     def offered(self, rows: NDArray) -> Offered:
         """Either all the rows have choices, or none has."""
+        factors = self.factors
+        scale = None if factors is None else torch.from_numpy(factors[rows, None])
         if not self.has_choices[rows[0]]:
-            return Offered(self.batch(rows), None)
+            return Offered(self.batch(rows), None, scale)
         listed, vocabulary = self.choices(rows), self.frozen.vocabulary
         texts = [text for choices in listed for text in choices]
         numbers, new = vocabulary.answer_numbers(texts), dict[str, tuple[int, str]]()
@@ -110,7 +142,18 @@ class Examples(Questions):
             place = len(vocabulary.answers) + len(new)
             numbers[at] = new.setdefault(answer_class(texts[at]), (place, texts[at]))[0]
         slots = Grouping.of(np.array([*map(len, listed)])).pad(torch.from_numpy(numbers), -1)
-        return Offered(self.batch(rows, [text for _, text in new.values()]), slots)
+        return Offered(self.batch(rows, [text for _, text in new.values()]), slots, scale)
+
+    def _named(self, texts: NDArray, new_answers: Sequence[str]) -> Tensor:
+        vocabulary, each = self.frozen.vocabulary, []
+        new = spellings_of(new_answers, len(vocabulary.answers))
+        for text in texts.tolist():
+            if text not in self._names:
+                self._names[text] = named_in(tokenize(self.texts[text]), vocabulary.spellings)
+            more = named_in(tokenize(self.texts[text]), new) if new else []
+            each.append([*self._names[text], *more])
+        width = max(1, *map(len, each))
+        return torch.from_numpy(np.array([[*one, *[(0, 0)] * (width - len(one))] for one in each]))
 
     def _words(self, texts: NDArray) -> Words:
         owner, position = unroll(self._lengths[texts])

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pipeline.data.images import Images
 from pipeline.questions.table import distinct
+from pipeline.runs.folder import TRAINED_ON, Run, SavedModel
 from pipeline.system.tensors import Tensors
 
 NAMED = 3
@@ -46,16 +47,31 @@ def _plain(questions: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.replace_substring_regex(folded, r"([-./]\d)|[\pP\pZ\s]", r"\1")
 
 
-def record(table: pa.Table, images: Images) -> Tensors:
+def record(table: pa.Table, images: Images, val: Images | None = None) -> Tensors:
+    """`val` is for a model that may train on some of val's pictures."""
     seen = {"questions": fingerprints(_plain(table["question"]), images)}
     seen["images"] = _hashes(images.keys).view("<i8")
+    if val is not None:
+        seen["val_images"] = _hashes(val.keys).view("<i8")
     return {name: torch.from_numpy(np.unique(hashes)) for name, hashes in seen.items()}
+
+
+def trained_on(run: SavedModel[Run]) -> Tensors:
+    """The record of all that any member was trained on."""
+    records = [member.tensors(TRAINED_ON)[0] for member in run.members]
+    if not run.first.manifest.division.parts:
+        return records[0]
+    return {name: torch.cat([seen[name] for seen in records]).unique() for name in records[0]}
+
+
+def among(keys: Sequence[str], recorded: torch.Tensor) -> NDArray[np.bool_]:
+    return np.isin(_hashes(keys).view("<i8"), recorded.numpy())
 
 
 def overlap(seen: Tensors, table: pa.Table, images: Images) -> Overlap:
     if "questions" in seen:
         asked, known = fingerprints(_plain(table["question"]), images), seen["questions"]
-        pictures = int(np.isin(_hashes(images.keys).view("<i8"), seen["images"].numpy()).sum())
+        pictures = int(among(images.keys, seen["images"]).sum())
     else:
         asked, known, pictures = fingerprints(table["question"], images), seen["fingerprints"], None
     rows = np.flatnonzero(np.isin(asked, known.numpy()))
@@ -66,11 +82,11 @@ def overlap(seen: Tensors, table: pa.Table, images: Images) -> Overlap:
     return Overlap(len(rows), pictures, named)
 
 
-def lost_images(seen: Tensors, keys: Sequence[str]) -> int:
+def lost_images(seen: Tensors, keys: Sequence[str], kind: str = "images") -> int:
     """How many of the training pictures are not among `keys`. Formats 1 and 2 cannot tell."""
-    if "images" not in seen:
+    if kind not in seen:
         return 0
-    return int(np.isin(seen["images"].numpy(), _hashes(keys).view("<i8"), invert=True).sum())
+    return int(np.isin(seen[kind].numpy(), _hashes(keys).view("<i8"), invert=True).sum())
 
 
 def overlap_note(found: Overlap, questions: int, images: int, split: str) -> str | None:

@@ -13,7 +13,7 @@ from pipeline.errors import PipelineError
 from pipeline.questions.choices import EARLIER
 from pipeline.questions.dataset import DataSet
 from pipeline.questions.formats.memory import are_same_rows
-from pipeline.runs.folder import TRAINED_ON, Run, SavedModel
+from pipeline.runs.folder import Run, SavedModel
 from pipeline.runs.manifest import Link
 from pipeline.system.console import say, silenced
 
@@ -45,7 +45,7 @@ def chosen_split(
 
 def _check_same_pictures(run: SavedModel[Run], splits: Splits[Any], held: Located) -> None:
     """Holding out goes by content, so a changed copy of a training picture may be dealt into it."""
-    seen = run.first.tensors(TRAINED_ON)[0]
+    seen = provenance.trained_on(run)
     if lost := provenance.lost_images(seen, splits.dealt_keys):
         raise PipelineError(
             f"{run.path} held '{held.split.name}' out of its training table by the pictures' "
@@ -90,7 +90,7 @@ def _same_training(run: SavedModel[Run], splits: Splits[Any]) -> bool | None:
         training = Splits(
             splits.data, splits.store, run.first.manifest.recipe.splits, lenient
         ).training
-        seen = run.first.tensors(TRAINED_ON)[0]
+        seen = provenance.trained_on(run)
         known = provenance.overlap(seen, training.table, training.images).questions
         return 2 * known > len(training.split)
     return None

@@ -1,5 +1,6 @@
 """A run's splits: the data's own, matched with a store, and those that training holds out."""
 
+import copy
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Generic, TypeVar
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import structs
 from numpy.typing import NDArray
 
 from pipeline.data.images import Images
@@ -160,16 +162,48 @@ class Splits(Generic[Store]):
             self.division.folds and self._may_see_val and "val" not in names
         )
 
-    @cached_property
+    def member(self, part: int, parts: int) -> "Splits[Store]":
+        """The same splits, for a model that holds out that part of `labelled` in place of val."""
+        made = copy.copy(self)
+        made.division = structs.replace(self.division, part=part, parts=parts)
+        vars(made).pop("_dealt", None)
+        return made
+
+    @property
     def training(self) -> Located:
+        return self._dealt[0] if self.division.parts else self._train
+
+    @property
+    def validation(self) -> Located | None:
+        """What the epoch is chosen on."""
+        return self._dealt[1] if self.division.parts else self.val
+
+    @property
+    def learnt(self) -> Located:
+        """What this model or any fellow member trains on. All have its words and answers."""
+        return self.labelled if self.division.parts else self._train
+
+    @cached_property
+    def labelled(self) -> Located:
+        """Train and val."""
+        return self._ordered(Located.joined([*filter(None, (self._train, self.val))]))
+
+    @cached_property
+    def _dealt(self) -> tuple[Located, Located]:
+        whole, by = self.labelled, self.division
+        held = holdout.folds(whole.images.each_key(), whole.table["group"], by.parts) == by.part - 1
+        return whole.take(np.flatnonzero(~held)), whole.take(np.flatnonzero(held), HELD_OUT)
+
+    @cached_property
+    def _train(self) -> Located:
         whole = self._made["train"]
         if "val" in self._trained and "val" in self._made and not self.division.folds:
             whole = Located.joined([whole, self._made["val"]])
         return self._ordered(self._made.get(UNSPLIT, whole))
 
     @cached_property
-    def validation(self) -> Located | None:
-        """What the epoch is chosen on."""
+    def val(self) -> Located | None:
+        """The data's own, or what is held out in its place."""
         if "val" in self._trained and not self.division.folds:
             return None
         if self.chooses_on_val:

@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.encoders.accelerate import Accelerated
+from pipeline.encoders.accelerate.int8 import is_faster, is_native
+from pipeline.encoders.defaults import BLIP, SIGLIP
 from pipeline.encoders.pretrained import adapter_of, blank_picture
 from pipeline.encoders.resnet.attention import SelfAttention
 from pipeline.encoders.resnet.int8 import Int8Backbone
@@ -19,24 +21,35 @@ from pipeline.system.console import say
 from pipeline.system.devices import DTYPES, has_bf16
 from pipeline.system.tensors import Tensors, under
 
+# Backbones and widths on whose int8 features models were measured to be as accurate.
+SOUND_IN_INT8 = {(SIGLIP, 768), (BLIP, 768)}
 
-def auto_precision(device: torch.device) -> str:
+
+def auto_precision(device: torch.device, spec: Extraction) -> str:
+    if (spec.backbone, spec.channels) in SOUND_IN_INT8 and is_faster(device):
+        return "int8"
+    return _floating(device)
+
+
+def native_precision(spec: Extraction, device: torch.device) -> str:
+    """The spec's, if the device has it. Emulated, it would be many times slower."""
+    emulated = {"fp16": device.type == "cpu", "bf16": not has_bf16(device)}
+    # A ResNet's int8 is calibrated, and so gives other features than any floating point does.
+    emulated["int8"] = not (spec.is_cut or is_native(device))
+    return _floating(device) if emulated.get(spec.precision) else spec.precision
+
+
+def _floating(device: torch.device) -> str:
     # float16 has three more bits than bfloat16. `Encoder` leaves it if it overflows.
     return "fp16" if device.type == "cuda" else "bf16" if has_bf16(device) else "fp32"
-
-
-def native_precision(precision: str, device: torch.device) -> str:
-    """`precision` if the device has it. Emulated, half precision is many times slower."""
-    emulated = {"fp16": device.type == "cpu", "bf16": not has_bf16(device)}
-    return auto_precision(device) if emulated.get(precision) else precision
 
 
 class Encoder:
     """The network that a spec describes. Threads may share one."""
 
     def __init__(self, spec: Extraction, weights: Tensors, device: torch.device) -> None:
-        self.spec, self.precision = spec, native_precision(spec.precision, device)
-        # The kernels of int8 are the CPU's, wherever the model runs.
+        self.spec, self.precision = spec, native_precision(spec, device)
+        # A ResNet's kernels of int8 are the CPU's, wherever the model runs.
         self.device = torch.device("cpu") if self.precision == "int8" else device
         self.network = _network(spec, weights, self.device, self.precision)
         self._weights = weights if self.precision == "fp16" else None  # in case that overflows

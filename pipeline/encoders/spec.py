@@ -44,7 +44,7 @@ class Extraction(msgspec.Struct, frozen=True, kw_only=True, tag="extraction", ta
     storage: Storage = "uint8"
     calibration: tuple[float, ...] | None = None  # int8: each layer's largest value
 
-    # Only recorded, int8 apart: the floating-point formats round the same features.
+    # Only recorded, a ResNet's int8 apart: the others round the same features.
     precision: Precision = "fp32"
     managed: bool = False  # whether a picture had a colour profile that matters, or further bands
     needs_rules_3: bool = False  # whether a picture would differ under rules 2
@@ -118,6 +118,8 @@ def mismatch(trained: Identity, offered: Identity) -> str:
     if isinstance(trained, Extraction) and isinstance(offered, Extraction):
         if None in (trained.text, offered.text):  # it decides no feature
             given["text"] = has["text"]
+        if not trained.is_cut:  # int8 moves its features, but leaves a model's score as it was
+            given["precision"] = has["precision"]
         # How a kind of picture is treated matters only if both sides may have had some.
         if trained.awaits_range or offered.awaits_range:
             given["range"] = has["range"]

@@ -23,6 +23,7 @@ from tokenizers import Tokenizer
 from pipeline.inference.replies import reply
 from pipeline.pictures.images import BadImageError, pixels_of
 from pipeline.questions.answers import answer_class
+from pipeline.questions.named import named_in, spellings_of
 from pipeline.questions.tokens import question_problem, tokenize
 
 KINDS = ("picture", "question")
@@ -45,6 +46,7 @@ class Model:
         self._words = {word: at for at, word in enumerate(self.about["words"])}
         answers = reversed([*enumerate(self.about["answers"])])
         self._answers = {answer_class(answer): at for at, answer in answers}
+        self._spellings = spellings_of(self.about["answers"])
         self._look = lru_cache(REMEMBERED_PICTURES)(self._encode)
 
     def ask(
@@ -92,6 +94,7 @@ class Model:
         question.encode()  # refuses half a character
         words = tokenize(question)
         read: dict[str, Any] = {"words": np.array([self._words.get(w, 0) for w in words], np.int64)}
+        read["named"] = np.array([named_in(words, self._spellings) or [(0, 0)]], np.int64)
         unknown = set(words) - self._words.keys()
         if sentences := self._tokenizers.get("sentences"):
             text = self.about["prompt"] + question.replace("_", " ")

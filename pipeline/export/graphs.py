@@ -21,7 +21,7 @@ from pipeline.inference.familiarity import distances, picture_vectors
 from pipeline.inference.predictor import TrainedRun
 from pipeline.models.ensemble import Offered
 from pipeline.models.grouping import Grouping, Words
-from pipeline.models.interface import Batch
+from pipeline.models.interface import Batch, Grounds
 from pipeline.priors import LikenessPrior, prior_class
 from pipeline.runs.folder import Run, SavedModel
 from pipeline.runs.weights import backbone_weights
@@ -65,7 +65,9 @@ def write_graphs(model: TrainedRun, folder: Path) -> None:
         asked["tokens"] = torch.zeros(1, 4).long()
     if frozen.pieces:
         asked["unseen"] = torch.zeros(5, frozen.manifest.word_units)
-    lengths = {"words": 0, "unseen": 0, "slots": 1, "tokens": 1}
+    if any(member.shape.named for member in model.ensemble.members):
+        asked["named"] = torch.zeros(1, 6, 2).long()
+    lengths = {"words": 0, "unseen": 0, "slots": 1, "tokens": 1, "named": 1}
     _export(_question(model, spec), asked | seen, lengths, folder / "question.onnx")
 
 
@@ -80,7 +82,7 @@ def _picture(model: TrainedRun, spec: Extraction) -> Network:
         found = {"codes": codes} | ({} if ranges is None else {"ranges": ranges})
         rows = Coded(codes, ranges).decode()
         if likeness:
-            found["summary"], found["priors"] = likeness.run(rows)
+            found |= zip(("summary", "priors", "places"), likeness.run(rows), strict=False)
         if gaussian := under("picture.", model.familiarity):
             found["far"] = distances(picture_vectors(rows), gaussian) > gaussian["limit"]
         return found
@@ -100,6 +102,7 @@ def _question(model: TrainedRun, spec: Extraction) -> Network:
     """What `Examples.batch` does on the host, for one question."""
     sentences = model.frozen[0].sentences
     reader = sentence_network(*sentences.parts()) if sentences else None
+    prior = next((frozen.prior for frozen in model.frozen if frozen.prior), None)
 
     def run(words: Tensor, slots: Tensor, **given: Tensor) -> Tensors:
         count, places, first = words.shape[0], torch.arange(words.shape[0]), torch.zeros(1).long()
@@ -107,9 +110,13 @@ def _question(model: TrainedRun, spec: Extraction) -> Network:
         question = Grouping(1, count, torch.zeros_like(places), places)
         read = Words(words, question, Grouping(count, count, *pairs), given.get("unseen"))
         vector = reader.run(given["tokens"]).half().float() if reader else None
-        offered = []
+        offered, grounds = [], None
+        if "places" in given and isinstance(prior, LikenessPrior):
+            vectors = prior.state["words"].index_select(0, words).float()
+            grounds = Grounds(given["places"], vectors, question, prior.grounded_answers())
         for member in model.ensemble.members:
             batch = Batch(read, Grouping(1, 1, first, first), None, None, vector)
+            batch = batch._replace(grounds=grounds, named=given.get("named"))
             if member.settings.image:
                 codes, ranges, K = given["codes"], given.get("ranges"), spec.locations - spec.extra
                 summary = Coded(codes[:, -1:], ranges).decode()[:, 0] if spec.extra else None

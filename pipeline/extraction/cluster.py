@@ -42,10 +42,10 @@ class Cluster:
     scheduler: str | None  # or the address of one that is running
     device: str
 
-    def precision(self) -> str:
+    def precision(self, spec: Extraction) -> str:
         """What `auto` means on the workers, which may have GPUs that this machine lacks."""
         with self._client() as client:
-            return client.submit(_precision, self.device).result()
+            return client.submit(_precision, self.device, spec).result()
 
     def compute(
         self, spec: Extraction, jobs: Sequence[Job], writer: StoreWriter, progress: Progress
@@ -129,8 +129,8 @@ class Cluster:
             os.environ.update(environment)
 
 
-def _precision(device: str) -> str:
-    return auto_precision(choose_device(device))
+def _precision(device: str, spec: Extraction) -> str:
+    return auto_precision(choose_device(device), spec)
 
 
 _loading, _of_thread = threading.Lock(), threading.local()

@@ -36,7 +36,7 @@ from pipeline.system.hashes import content_key
 from pipeline.system.hub import cached_revision
 from pipeline.system.tensors import DamagedFileError, Tensors, quick_hash, tensors_hash
 
-Auto = Callable[[], str]  # what precision `auto` means where the work is done
+Auto = Callable[[Extraction], str]  # what precision `auto` means where the work is done
 
 
 class Plan(NamedTuple):
@@ -297,7 +297,7 @@ def _handled(
         )
     precision = asked.precision
     if precision == "auto":
-        precision = made.precision if made else auto()
+        precision = made.precision if made else auto(spec)
     return structs.replace(
         spec,
         precision=precision,

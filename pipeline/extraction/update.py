@@ -139,7 +139,7 @@ def _announce(
         raise PipelineError(
             f"The new features need {need} at {store}. Free some space, and repeat the command."
         )
-    precision = native_precision(spec.precision, device) if device else spec.precision
+    precision = native_precision(spec, device) if device else spec.precision
     say(
         f"Extracting {counted(count, 'image')} ({done:,} already done): {spec.title} at "
         f"{spec.size} px, {spec.grid[0]}×{spec.grid[1]}×{spec.channels}, {precision}.\n"

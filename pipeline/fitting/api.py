@@ -135,7 +135,7 @@ def fit(
 def _fit(fitting: Fitting) -> tuple[dict[str, Any], Evaluation, Evaluation]:
     candidates = fitting.run()
     done, alone = _evaluations(fitting, fitting.splits.read(fitting.held.split.name))
-    describe_fitted(done, alone.overall, fitting.splits.training)
+    describe_fitted(done, alone.overall, fitting.learnt)
     gain = paired_difference(done.scores, alone.scores, done.units)
     summary = summarize(done.split, done.answers, done.rule)
     return (

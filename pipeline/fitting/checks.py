@@ -6,7 +6,7 @@ from pipeline.data.pictures import Folders
 from pipeline.data.splits import Splits
 from pipeline.encoders.defaults import BLIP, SIGLIP
 from pipeline.errors import MissingPicturesError, PipelineError, differences
-from pipeline.fitting.candidates import KINDS, SEEDS, seed_of
+from pipeline.fitting.candidates import GLIMPSES, PARTS, SEEDS, seed_of
 from pipeline.questions.dataset import DataSet
 from pipeline.report.api import SUBJECT as REPORT
 from pipeline.report.page import is_earlier_report
@@ -22,7 +22,7 @@ from pipeline.training.folds import fold_path
 
 
 def check_request(path: Path, asked: Asked) -> None:
-    fixed = {"model", "image", *KINDS["summary"], *AttentionSettings.__struct_fields__}
+    fixed = {"model", "image", GLIMPSES, *AttentionSettings.__struct_fields__}
     if own := sorted(asked.given.keys() & fixed):
         raise PipelineError(f"`fit` chooses {own[0]} itself. To set it, use `pipeline train`.")
     resolve(asked | Asked({"model": "light"}), Facts(1, knows_text=True))
@@ -66,7 +66,9 @@ def earlier_candidates(path: Path, asked: Asked) -> dict[str, Run]:
     if is_run(path) and not isinstance(read_manifest(path), Blend):
         raise PipelineError(f"{path} is a run of `pipeline train`. Choose another --run.")
     names = sorted(file.parent.name for file in (path / CANDIDATES).glob(f"*/{MANIFEST}"))
-    names.sort(key=lambda name: name != QUESTION_ONLY)  # any other also holds the encoder
+    names.sort(
+        key=lambda name: not name.startswith(QUESTION_ONLY)
+    )  # any other also holds the encoder
     found = {BLIP if n.startswith(BLIP) else SIGLIP: Run(path / CANDIDATES / n) for n in names}
     for run in found.values():
         _check_settings(path, run, asked)
@@ -89,10 +91,10 @@ def has_blip(path: Path, earlier: dict[str, Run]) -> bool:
 
 def _check_settings(path: Path, candidate: Run, asked: Asked) -> None:
     has, seed = candidate.manifest.recipe.seed, asked.recipe.seed
-    if has not in (seed_of(seed, 0), seed_of(seed, 1)):
+    if has not in (seed_of(seed, number) for number in range(PARTS)):
         raise start.other_settings(path, differences({"seed": has // SEEDS}, {"seed": seed}))
     own = Asked({"model": "light", "seed": has})
-    if candidate.path.name == QUESTION_ONLY:
+    if candidate.path.name.startswith(QUESTION_ONLY):
         wanted = blind(asked | own)
     else:
         wanted = asked | own | Asked({"glimpses": candidate.manifest.model.glimpses})

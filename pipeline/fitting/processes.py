@@ -1,4 +1,4 @@
-"""Training some of `fit`'s candidates on the other cores, each share in a process of its own.
+"""Training `fit`'s members on all the cores, one in each process.
 
 It only saves time: `fit` opens each run afterwards, and itself finishes whatever is unfinished.
 multiprocessing is no use here, since it would run the caller's script again.
@@ -9,78 +9,62 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple
+from tempfile import TemporaryDirectory
 
 import torch
 
-from pipeline.questions.answer_map import AnswerMap
-from pipeline.questions.discovery import find_data
-from pipeline.runs.stores import FittedStore, fitted_pictures
-from pipeline.settings import Asked
 from pipeline.system.devices import claim_device
 from pipeline.training.distributed import Ranks
 from pipeline.training.start import Job
-from pipeline.training.train import job_on, train_job
+from pipeline.training.train import train_job
+
+JOBS = "jobs"
 
 
-class Order(NamedTuple):
-    """A job, without its questions."""
-
-    path: Path
-    asked: Asked
-    store: str
-    data: list[tuple[str, Path]]
-    columns: dict[str, str]
-    answer_keys: str | None
-    split_values: dict[str, str]
-    answer_map: AnswerMap | None
-    skip_missing: bool
-    fold: tuple[int, int]
-
-    @classmethod
-    def of(cls, job: Job) -> "Order":
-        data, by, store = job.splits.data, job.splits.division, job.splits.store.path
-        given = (
-            list(data.given),
-            data.columns,
-            data.answer_keys,
-            data.split_values,
-            data.answer_map,
-            by.skip_missing,
-            (by.fold, by.folds),
-        )
-        return cls(job.path, job.asked, store, *given)
-
-
-@contextmanager
-def in_background(jobs: Sequence[Job]) -> Iterator[Callable[[], object]]:
-    """Begin the jobs, and give a function that waits for them. Leaving stops them."""
+def shared_out(jobs: Sequence[Job], others: int) -> Generator[Job, None, None]:
+    """This process's jobs: each takes the next that is free. It ends when the others' are done."""
     # -P, so that no file of the user's can hide a module.
     command = [sys.executable, "-P", "-c", f"from {__name__} import work; work()"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     quiet = subprocess.DEVNULL
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env=environment, bufsize=0
-    ) as process:
-        assert process.stdin is not None
-        with suppress(OSError):
-            pickle.dump((torch.get_num_threads(), [*map(Order.of, jobs)]), process.stdin)
-        yield process.wait
+    with TemporaryDirectory(prefix="vqa-fit-") as folder, ExitStack() as stack:
+        # With their questions, which no other process then reads again.
+        Path(folder, JOBS).write_bytes(pickle.dumps((torch.get_num_threads(), jobs)))
+        processes = [
+            stack.enter_context(
+                subprocess.Popen(
+                    [*command, folder],
+                    stdin=subprocess.PIPE,
+                    stdout=quiet,
+                    stderr=quiet,
+                    env=environment,
+                )
+            )
+            for _ in range(others)
+        ]
+        yield from _claimed(jobs, folder)
+        for process in processes:
+            process.wait()
+
+
+def _claimed(jobs: Sequence[Job], folder: str) -> Iterator[Job]:
+    for number, job in enumerate(jobs):
+        with suppress(FileExistsError):
+            Path(folder, str(number)).mkdir()
+            yield job
 
 
 def work() -> None:
-    threads, orders = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    threads, jobs = pickle.loads(Path(folder := sys.argv[1], JOBS).read_bytes())
     torch.set_num_threads(threads)
     ranks = Ranks(claim_device("cpu"))
-    for path, asked, address, given, columns, keys, split_values, answer_map, *division in orders:
-        store = FittedStore(address, index=fitted_pictures(path.parents[1]))
-        data = find_data(given, store.folders(), columns, remembered=keys, answer_map=answer_map)
-        data.split_values = split_values
-        train_job(job_on(path, asked, data, store, *division), ranks)
+    for job in _claimed(jobs, folder):
+        train_job(job, ranks)
+    os._exit(0)  # tearing torch down would hold `fit` up for a second
 
 
 def _end_with_parent() -> None:

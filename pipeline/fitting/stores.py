@@ -104,7 +104,7 @@ class Encoding:
             return True
         if self._trained_on is not None:
             return not mismatch(self._trained_on, made)
-        if made.precision != self.precision and (self.precision or made.precision == "int8"):
+        if self.precision not in (None, made.precision):
             return False
         if self.range or made.window == "range":
             return made.range == self.range

@@ -20,8 +20,9 @@ DOUBT = 2.0
 LARGEST_FACTOR, STEPS = 8.0, 7
 
 
-def sample_rows(count: int) -> NDArray:
-    return np.sort(np.random.default_rng(0).permutation(count)[:SAMPLE])
+def sample_rows(count: int, samples: int = 1) -> NDArray:
+    """Fewer, for one of several `samples`."""
+    return np.sort(np.random.default_rng(0).permutation(count)[: SAMPLE // samples])
 
 
 def soft_scores(table: pa.Table, examples: Examples, rows: NDArray) -> Tensor:

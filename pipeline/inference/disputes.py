@@ -54,14 +54,14 @@ def disputed_labels(done: Answered) -> dict[str, Any]:
     """
     run, found = done.run, dict[str, list[Dispute]]()
     options = DataOptions(answer_map=done.split.answer_map)
-    for name in ["val"]:
+    for name in ["train"] * bool(run.first.manifest.division.parts) + ["val"]:
         with suppress(PipelineError), silenced(keep_progress=True):  # its data may have gone
             held = done
-            if not (done.is_own and done.split.name == name):
+            if name == "train" or not (done.is_own and done.split.name == name):
                 stores = open_stores(run, None)
                 data, located, _ = chosen_split(run, stores[0], name, options)
-                held = evaluate_on(run, done.model, data, located, stores)
+                held = evaluate_on(run, done.model, data, located, stores, train_too=True)
             is_seen = held.overlap and 2 * held.overlap.questions > len(held.split)
-            if not (is_seen or held.data.held_back):
+            if not (is_seen or (name == "val" and held.data.held_back)):
                 found[name] = disputes_in(held)
     return {"disputed": firmest(found.values()), "disputed_in": list(found)}

@@ -19,12 +19,13 @@ from pipeline.data.sketch import pack_warnings
 from pipeline.data.splits import Located
 from pipeline.encoders.spec import Extraction, mismatch
 from pipeline.errors import PipelineError, examples
+from pipeline.inference import held_out
 from pipeline.inference.answering import answer_texts, predict
 from pipeline.inference.predictor import TrainedRun
 from pipeline.priors import prior_class
 from pipeline.questions.dataset import DataSet
 from pipeline.questions.table import Split, distinct
-from pipeline.runs.folder import TRAINED_ON, Run, SavedModel, is_finished
+from pipeline.runs.folder import Run, SavedModel, is_finished
 from pipeline.runs.manifest import Manifest
 from pipeline.runs.weights import check_store
 from pipeline.scoring.accuracy import is_official, question_scores, summarize
@@ -132,14 +133,20 @@ def inputs_on(
     located: Located,
     stores: Sequence[FeatureStore],
     images: Images | None = None,
+    train_too: bool = False,
 ) -> list[Examples]:
-    """`images` gives the questions other pictures than their own."""
+    """`images` gives the questions other pictures than their own. See `held_out.factors`."""
     images, sources = images or located.images, []
     for member, store in zip(model.members, stores, strict=True):
         if store is not stores[0]:
             _require(store, images)
         sources.append((images, store, cache_folders(store, member.path)))
-    return model.inputs(located.table, sources)
+    inputs = model.inputs(located.table, sources)
+    factors = held_out.factors(model.saved, located.images, train_too)[located.images.of_question]
+    if (factors != 1).any():
+        for view, column in zip(inputs, factors.T, strict=True):
+            view.factors = column
+    return inputs
 
 
 def evaluate_run(
@@ -163,9 +170,10 @@ def evaluate_on(
     located: Located,
     stores: list[FeatureStore],
     is_own: bool = True,
+    train_too: bool = False,
 ) -> Evaluation:
-    overlap, warnings = cautions(run, model, located, stores[0])
-    inputs = inputs_on(model, located, stores)
+    overlap, warnings = cautions(run, model, located, stores[0], train_too)
+    inputs = inputs_on(model, located, stores, None, train_too)
     found = predict(model.ensemble, inputs, model.device)
     answers = answer_texts(inputs[0], found.best)
     parts = (located, answers, found.confidence, overlap, warnings)
@@ -173,16 +181,20 @@ def evaluate_on(
 
 
 def cautions(
-    run: SavedModel[Run] | None, model: TrainedRun, located: Located, pictures: Pictures
+    run: SavedModel[Run] | None,
+    model: TrainedRun,
+    located: Located,
+    pictures: Pictures,
+    train_too: bool = False,
 ) -> tuple[provenance.Overlap | None, list[str]]:
     """What was trained on, and the warnings, which are said too. A pack has no `run`."""
     sizes, overlap, warnings = (len(located.split), len(located.images.keys)), None, []
     if run is not None:
-        overlap = provenance.overlap(
-            run.first.tensors(TRAINED_ON)[0], located.table, located.images
-        )
+        overlap = held_out.overlap(run, located, train_too)
         if note := provenance.overlap_note(overlap, *sizes, located.split.name):
             warnings.append(f"{run.path} was {note}")
+        if note := held_out.changed_val_note(run, located):
+            warnings.append(f"{run.path} {note}")
     if run is not None and not is_finished(run):
         warnings.append(
             f"{run.path} is unfinished: these are its best weights after "

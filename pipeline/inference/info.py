@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pipeline.data import provenance
 from pipeline.errors import PipelineError
 from pipeline.inference.card import encoders, trained_date
 from pipeline.inference.familiarity import KINDS
@@ -16,7 +17,6 @@ from pipeline.runs.folder import (
     EXAMPLES,
     FAMILIARITY,
     QUESTION_ONLY,
-    TRAINED_ON,
     Run,
     Saved,
     SavedModel,
@@ -70,7 +70,7 @@ def _from_folder(saved: SavedModel[Saved], first: Run, card: dict[str, Any]) -> 
             found["question_only"] = _best(alone.history())
     if card:
         return card | found
-    seen = first.tensors(TRAINED_ON)[0]
+    seen = provenance.trained_on(saved)  # type: ignore[arg-type]
     found["questions"] = len(seen["questions" if "questions" in seen else "fingerprints"])
     found["images"] = len(seen["images"]) if "images" in seen else None
     with suppress(OSError):

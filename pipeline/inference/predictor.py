@@ -1,5 +1,6 @@
 """A trained run as the one predictor: over a store's features, or over pictures themselves."""
 
+import copy
 import os
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
@@ -54,6 +55,7 @@ class TrainedRun:
         binary = saved.first.manifest.recipe.loss == "binary"
         self.ensemble = Ensemble(models, saved.weights, temperature, binary)
         shared: dict[str, Any] = {}
+        self._factors: NDArray | None = None
         self.frozen = [Frozen(run, device, shared) for run in saved.members]
         self.vocabulary, self.calibrated = self.frozen[0].vocabulary, self.ensemble.calibrated
         self.is_sum = saved.temperature is not None
@@ -73,7 +75,16 @@ class TrainedRun:
         inputs: list[Examples] = []
         for frozen, (images, source, folders) in zip(self.frozen, sources, strict=True):
             inputs.append(Examples(table, images, source, frozen, folders, inputs))
+        if self._factors is not None:
+            for examples, factor in zip(inputs, self._factors, strict=True):
+                examples.factors = np.full(len(examples), factor)
         return inputs
+
+    def reweighted(self, factors: NDArray) -> "TrainedRun":
+        """The same networks, with each member's weight times its factor."""
+        other = copy.copy(self)
+        other._factors, other.encoders = factors, self.encoders
+        return other
 
     def explain_rows(
         self, inputs: Sequence[Examples], rows: NDArray, top: int

@@ -1,6 +1,6 @@
 """Scoring a run or a pack on any pictures: from stored features if it has them all, else anew."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from pipeline.data.pictures import Folders, Pictures
 from pipeline.data.selection import chosen_split
 from pipeline.data.splits import Located
 from pipeline.errors import MissingPicturesError, PipelineError, StoreNeededError, examples
+from pipeline.inference import held_out
 from pipeline.inference.evaluation import (
     Answered,
     Evaluation,
@@ -22,6 +23,7 @@ from pipeline.inference.evaluation import (
     evaluate_run,
     stores_for,
 )
+from pipeline.inference.explanation import Explanation
 from pipeline.inference.predictor import TrainedRun, load_run
 from pipeline.pictures.decoding import Job
 from pipeline.pictures.sources import source_of
@@ -171,11 +173,10 @@ def _answer(
     """Some damage shows only when a picture is decoded. Its questions are then left out too."""
     images, table = located.images, located.table
     jobs = [Job(name, source_of(pictures.index[name].origin, name)) for name in images.names]
-    asked = images.of_question.tolist(), table["question"].to_pylist(), table["choices"].to_pylist()
     best, odd, errors = {}, {}, dict[str, None]()
     with (
         Progress("Answering", len(table), "questions") as progress,
-        closing(model.answer_rows(jobs, *asked, top=1)) as answered,
+        closing(_held_out_answers(model, located, jobs)) as answered,
     ):
         for row, found in answered:
             if not found.error:
@@ -195,3 +196,20 @@ def _answer(
     each = [best[row] for row in rows]
     sure = [a.probability if a else 0 for a in each]
     return located, [a.answer if a else "" for a in each], sure, [odd[row] for row in rows]
+
+
+def _held_out_answers(
+    model: TrainedRun, located: Located, jobs: list[Job]
+) -> Generator[tuple[int, Explanation], None, None]:
+    """Each row's, from the members that `evaluate_on` would ask."""
+    picture_of = located.images.of_question
+    kinds, kind_of = np.unique(
+        held_out.factors(model.saved, located.images), axis=0, return_inverse=True
+    )
+    for kind, factors in enumerate(kinds):
+        rows = np.flatnonzero(kind_of[picture_of] == kind)
+        asked = located.table.select(["question", "choices"]).take(rows).to_pydict()
+        some = model if (factors == 1).all() else model.reweighted(factors)
+        each = picture_of[rows].tolist(), asked["question"], asked["choices"]
+        with closing(some.answer_rows(jobs, *each, top=1)) as answered:
+            yield from ((int(rows[at]), found) for at, found in answered)

@@ -38,9 +38,18 @@ def with_new_answers(logits: Tensor, count: int) -> Tensor:
 
 
 def classify(
-    hidden: Tensor, output: nn.Linear, shared: AnswerVectors | None, new: Tensor | None
+    hidden: Tensor,
+    output: nn.Linear,
+    shared: AnswerVectors | None,
+    new: Tensor | None,
+    untrained: Tensor | None = None,
 ) -> Tensor:
+    """Answers that are `untrained` are scored as new ones are."""
     logits = output(hidden)
+    if untrained is not None:
+        rank = (~untrained).cumsum(0)
+        rare = ~untrained & (rank > (1 - RARE_SHARE) * rank[-1])
+        logits = torch.where(untrained, (logits * rare).sum(1, keepdim=True) / rare.sum(), logits)
     if shared is None:
         return logits
     return (logits if new is None else with_new_answers(logits, len(new))) + shared(hidden, new)

@@ -17,6 +17,7 @@ class Offered(NamedTuple):
 
     batch: Batch
     slots: Tensor | None  # (B, most) each choice's place among the logits; -1 past a row's last
+    factors: Tensor | None = None  # (B, 1) on this member's weight: 0 for a picture that it saw
 
 
 class Ensemble(nn.Module):
@@ -36,13 +37,17 @@ class Ensemble(nn.Module):
 
     def forward(self, offered: Sequence[Offered]) -> tuple[Tensor, list[Output]]:
         """From each member's view of B questions: logits (B, answers or choices), and outputs."""
-        outputs, each = [], []
-        for member, (batch, slots) in zip(self.members, offered, strict=True):
-            outputs.append(apply(member, member.shape, batch))
-            each.append(_among(outputs[-1].logits.float(), slots))
-        total = sum(weight * logits for weight, logits in zip(self.weights, each, strict=True))
+        outputs, each, weighted = [], [], []
+        for member, weight, view in zip(self.members, self.weights, offered, strict=True):
+            outputs.append(apply(member, member.shape, view.batch))
+            logits = _among(outputs[-1].logits.float(), view.slots)
+            if view.factors is not None and view.slots is None and member.untrained is not None:
+                # It has these answers only from the questions that it is being scored on.
+                logits = logits.masked_fill((view.factors > 1) & member.untrained, ABSENT)
+            each.append(logits)
+            weighted.append(logits * (weight if view.factors is None else weight * view.factors))
         lowest = reduce(torch.minimum, each)  # no weight may make an absent choice look real
-        return lowest.where(lowest <= ABSENT, total), outputs
+        return lowest.where(lowest <= ABSENT, reduce(torch.add, weighted)), outputs
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return probabilities(logits, self.temperature, self.binary)

@@ -12,7 +12,8 @@ from pipeline.settings import ModelSettings
 from pipeline.store.coding import Coded
 from pipeline.system.prefetch import map_tensors
 
-Input = Literal["word_vectors", "sentences", "features", "priors"]
+NEVER = -30.0  # the first logit of an answer that no training question has
+Input = Literal["word_vectors", "sentences", "features", "priors", "grounds", "named"]
 
 
 class Shape(NamedTuple):
@@ -30,6 +31,17 @@ class Shape(NamedTuple):
     # `finetune`: makes the ResNet's blocks after the cut, given the width of a question's state.
     blocks: Callable[[int], Backbone] | None = None
     modulated: bool = False  # whether those blocks depend on the question
+    ground_units: int = 0
+    named: bool = False  # whether batches say which answers a question names
+
+
+class Grounds(NamedTuple):
+    """Vectors whose products say how alike an encoder that knows text finds these things."""
+
+    places: Tensor  # (I, 1 + K, D): the whole picture, and then its places
+    words: Tensor  # (T, D)
+    by_image: Grouping  # the words of all the questions on each image
+    answers: Tensor  # (answers + X, D)
 
 
 class Batch(NamedTuple):
@@ -41,6 +53,8 @@ class Batch(NamedTuple):
     summary: Tensor | None = None  # (B, S): the image encoder's own view of the whole picture
     priors: Tensor | None = None  # (B, priors, answers + X)
     new_answers: Tensor | None = None  # (X, units): vectors of choices that were never trained
+    grounds: Grounds | None = None
+    named: Tensor | None = None  # (B, M, 2): an answer that the question names, and how; or zeros
 
     def to(self, device: torch.device) -> "Batch":
         return map_tensors(lambda tensor: tensor.to(device), self)
@@ -90,6 +104,8 @@ class TrainingDefaults(NamedTuple):
 
     classifier_width: int = 1024
     batch_factor: int = 1  # a batch has about this times the square root of the questions
+    rate_factor: float = 1.0
+    patience: int = 4  # the fewest epochs without progress that end it
     dropout: float = 0.3  # on small data
     inner_rate: float = 0.2  # on small data
     questions_per_thread: int = 0  # where steps are so small that threads wait for each other
@@ -99,7 +115,8 @@ class Model(nn.Module):
     """A subclass builds its layers in `__init__`, and defines `forward`. The rest is optional."""
 
     #: What it takes, beside its questions' words. Only that is prepared and saved:
-    #: pretrained `word_vectors`, or else a frozen encoder's `sentences`; `features`; `priors`.
+    #: pretrained `word_vectors`, or else a frozen encoder's `sentences`; `features`; `priors`, and
+    #: with them `grounds`; `named`.
     #: Priors that it does not take are added to its logits.
     inputs: ClassVar[tuple[Input, ...]] = ("word_vectors", "features")
     defaults: ClassVar[TrainingDefaults] = TrainingDefaults()
@@ -107,10 +124,13 @@ class Model(nn.Module):
     reads: ClassVar[tuple[str, ...]] = ("dropout",)
     #: Whether a step has fixed shapes, never waits for the host, and so can be a CUDA graph.
     graphable: ClassVar[bool] = False
+    #: (answers,) which it had no question to learn from, if it may have such answers.
+    untrained: Tensor | None
 
     def __init__(self, settings: ModelSettings, shape: Shape) -> None:
         super().__init__()
         self.settings, self.shape = settings, shape
+        self.register_buffer("untrained", None)
 
     @classmethod
     def reads_features(cls, settings: ModelSettings) -> bool:
@@ -125,6 +145,10 @@ class Model(nn.Module):
         for module in self.modules():
             if isinstance(module, WordVectors):
                 module.weight.copy_(start.word_vectors)
+
+    def condense(self, features: Coded) -> Tensor | None:
+        """Fewer locations that serve it as well, which training then keeps in memory."""
+        return None
 
     def inner_parameters(self) -> list[nn.Parameter]:
         """Those that `inner_rate` slows down."""

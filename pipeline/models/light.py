@@ -1,11 +1,12 @@
 """A small model on a frozen sentence encoder, which trains in seconds.
 
 The question alone proposes answers, and the picture only adjusts them: by its summary, by a few
-glimpses that the question chooses, and by the priors.
+glimpses that the question chooses, by the priors, and by its likeness to the question's words.
 """
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +14,12 @@ from torch.nn import functional
 
 from pipeline.models.classifier import AnswerVectors, classify
 from pipeline.models.glimpses import Glimpses
-from pipeline.models.interface import Batch, Model, Output, Shape, Start, TrainingDefaults
-from pipeline.models.priors import Trust
+from pipeline.models.grounding import Grounding
+from pipeline.models.interface import NEVER, Batch, Model, Output, Shape, Start, TrainingDefaults
+from pipeline.models.priors import Named, Trust
 from pipeline.models.top_down import GatedTanh
 from pipeline.settings import ModelSettings
+from pipeline.store.coding import Coded
 
 HIDDEN = 512
 LARGEST_SIDE = 7  # of the grid; a larger one is pooled
@@ -48,10 +51,23 @@ class Standard(nn.Module):
         return torch.addcmul(self.shift, x.float(), self.scale).clamp_(-8, 8)
 
 
+class Dropout(nn.Dropout):
+    """On a CPU, torch's takes a tenth of a step. One random number serves eight units here."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.p) or x.device.type != "cpu":
+            return super().forward(x)
+        dropped = min(255, round(256 * self.p))
+        drawn = torch.empty(-(-x.numel() // 8), dtype=torch.long).random_(-(2**63), None)
+        kept = drawn.view(torch.uint8)[: x.numel()].view(x.shape) >= dropped
+        return x * kept.to(x.dtype).mul_(256 / (256 - dropped))
+
+
 class LightModel(Model):
-    inputs = ("sentences", "features", "priors")
+    untrained: Tensor
+    inputs = ("sentences", "features", "priors", "grounds", "named")
     defaults = TrainingDefaults(
-        512, batch_factor=2, dropout=0.4, inner_rate=1, questions_per_thread=128
+        256, 3, rate_factor=1.3, patience=3, dropout=0.35, inner_rate=1, questions_per_thread=192
     )
     reads = (
         *("image", "dropout", "feature_noise", "classifier_width", "answer_vectors"),
@@ -67,7 +83,7 @@ class LightModel(Model):
         self.words = nn.Embedding(shape.words, shape.sentence_units)
         nn.init.zeros_(self.words.weight)
         self.question = GatedTanh(shape.sentence_units, HIDDEN)
-        self.dropout = nn.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
         self.hidden, self.output = nn.Linear(HIDDEN, width), nn.Linear(width, shape.answers)
         nn.init.zeros_(self.output.weight)
         self.shared = self.glimpses = None
@@ -81,6 +97,15 @@ class LightModel(Model):
             self.locations = Standard(shape.channels)
             self.glimpses = Glimpses(shape.channels, self.grid, shape.sentence_units, HIDDEN)
         self.trust = Trust(HIDDEN, shape) if shape.priors else None
+        self.named, self.grounding = Named(HIDDEN) if shape.named else None, None
+        if shape.ground_units:
+            sizes = shape.ground_units, shape.sentence_units, HIDDEN, shape.answers
+            self.grounding = Grounding(*sizes)
+        self.untrained = torch.zeros(shape.answers, dtype=torch.bool)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        state.setdefault(f"{prefix}untrained", self.untrained)  # earlier releases had none
+        super()._load_from_state_dict(state, prefix, *rest)
 
     @classmethod
     def reads_features(cls, settings: ModelSettings) -> bool:
@@ -89,6 +114,7 @@ class LightModel(Model):
 
     def prepare(self, start: Start) -> None:
         self.output.bias.copy_(start.answer_bias)
+        self.untrained.copy_(start.answer_bias <= NEVER)
         if self.shared is not None:
             self.shared.vectors.copy_(ANSWER_GAIN * start.answer_vectors)
         samples: dict[Standard, list[Tensor]] = {}
@@ -120,9 +146,14 @@ class LightModel(Model):
             glimpsed, attention = self.glimpses(v, asked, batch, noise)
             fused, attention = fused + glimpsed, self._unpooled(attention)
         hidden = self.dropout(self.hidden(self.dropout(fused)).relu())
-        logits = classify(hidden, self.output, self.shared, batch.new_answers)
+        untrained = None if self.training else self.untrained
+        logits = classify(hidden, self.output, self.shared, batch.new_answers, untrained)
         if self.trust is not None and batch.priors is not None:
             logits = self.trust.add(logits, q, batch.priors)
+        if self.grounding is not None and batch.grounds is not None:
+            logits = logits + self.grounding(batch.grounds, batch, asked, q)
+        if self.named is not None and batch.named is not None:
+            logits = self.named.add(logits, q, batch.named)
         return Output(logits, attention)
 
     def _question(self, batch: Batch) -> Tensor:
@@ -147,11 +178,14 @@ class LightModel(Model):
         codes, parts = batch.features.codes, []
         cached = max(1, CACHED_VALUES // codes[0].numel())
         for part in batch.features.split(cached if codes.device.type == "cpu" else len(codes)):
-            v = part.decode()
-            if self.shape.grid and self.grid and self.grid != self.shape.grid:
-                v = _pool(v, self.shape.grid, self.grid)
-            parts.append(prepare(v).to(self.shape.dtype))
+            v = self.condense(part)
+            parts.append(prepare(part.decode() if v is None else v).to(self.shape.dtype))
         return torch.cat(parts)
+
+    def condense(self, features: Coded) -> Tensor | None:
+        if not (self.shape.grid and self.grid) or features.codes.shape[1] == math.prod(self.grid):
+            return None
+        return _pool(features.decode(), self.shape.grid, self.grid)
 
     def _unpooled(self, attention: Tensor) -> Tensor:
         if self.training or not self.grid or self.grid == self.shape.grid:

@@ -5,8 +5,9 @@ from torch import Tensor, nn
 
 from pipeline.models.classifier import with_new_answers
 from pipeline.models.interface import Batch, Model, Output, Shape, Start, WordVectors
+from pipeline.questions.named import OFFERED
 
-TRUST_GAIN = 0.3
+TRUST_GAIN, NAMED_GAIN, OFFERED_BONUS = 0.3, 0.9, 3.0
 
 
 class Trust(nn.Linear):
@@ -24,7 +25,27 @@ class Trust(nn.Linear):
         if new := priors.shape[2] - logits.shape[1]:
             logits = with_new_answers(logits, new)
         weights = self.start + TRUST_GAIN * self(question).float()  # (B, priors)
-        return logits.float() + (weights[..., None] * priors).sum(1)
+        logits = logits.float()
+        for weight, prior in zip(weights.split(1, 1), priors.unbind(1), strict=True):
+            logits = torch.addcmul(logits, weight, prior)
+        return logits
+
+
+class Named(nn.Linear):
+    """A question may offer an answer ("CT or MRI?") or rule it out ("What is on the bed?")."""
+
+    def __init__(self, units: int) -> None:
+        super().__init__(units, 2)
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def add(self, logits: Tensor, question: Tensor, named: Tensor) -> Tensor:
+        anywhere, offered = (NAMED_GAIN * self(question).float()).chunk(2, 1)
+        answers, kinds = named.unbind(2)
+        known = answers < logits.shape[1]  # a model without answer vectors scores no new ones
+        answers, kinds = answers * known, kinds * known
+        bonus = anywhere * (kinds > 0) + (OFFERED_BONUS + offered) * (kinds == OFFERED)
+        return logits.float().scatter_add(1, answers, bonus)
 
 
 class WithPriors(Model):

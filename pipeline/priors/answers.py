@@ -1,7 +1,7 @@
 """The prior of an encoder that answers questions itself, as BLIP does."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
@@ -9,14 +9,15 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from pipeline.encoders.libraries.transformers.adapter import Transformers
 from pipeline.priors.blip import Blip
-from pipeline.priors.interface import Lookup, Pairs, Prior, chunks, spoken
+from pipeline.priors.grounding import Lexicon
+from pipeline.priors.interface import Found, Lookup, Pairs, Prior, chunks, spoken
 from pipeline.system.cache import Cache, key_of
 from pipeline.system.console import Progress
 from pipeline.system.prefetch import on_each_core
+from pipeline.system.recent import remembering
 from pipeline.system.tensors import Tensors
 
 QUESTIONS_TOGETHER = 64
@@ -46,7 +47,13 @@ class AnswerPrior(Prior):
         assert isinstance(adapter, Transformers)
         return Blip(adapter, self.device, self._precision)
 
-    def fit(self, answers: Sequence[str], training: Pairs, folders: Sequence[Path]) -> int:
+    def fit(
+        self,
+        answers: Sequence[str],
+        training: Pairs,
+        folders: Sequence[Path],
+        lexicon: Lexicon | None = None,
+    ) -> int:
         self.state |= self._described(answers)
         return 2 * self._network.units
 
@@ -56,17 +63,26 @@ class AnswerPrior(Prior):
         keys = np.array([key_of(pairs.keys[image], pairs.texts[text]) for image, text in asked])
         self._fill(cache, pairs, keys)
 
-        def look(rows: NDArray, new: Sequence[str]) -> tuple[Tensor, Tensor]:
+        def look(rows: NDArray, new: Sequence[str]) -> Found:
             found, answers = cache.get(keys[rows].tolist()), self.state
             if new:
-                answers = {k: torch.cat([answers[k], v]) for k, v in self._described(new).items()}
+                each = self._choices(new)
+                answers = {k: torch.cat([answers[k], *(one[k] for one in each)]) for k in each[0]}
             _, answer, meaning, normalizer = found.split(units, 1)
             chances = torch.addmm(answers["biases"], answer, answers["rows"].T) - normalizer
             likeness = meaning @ answers["meanings"].T / MEANING_SPREAD
             priors = torch.stack([chances.clamp_min_(LEAST_LOG_CHANCE), likeness], 1)
-            return found[:, : 2 * units], priors - priors[..., :trained].mean(2, keepdim=True)
+            return Found(found[:, : 2 * units], priors - priors[..., :trained].mean(2, True))
 
         return look
+
+    @cached_property
+    def _choices(self) -> Callable[[Sequence[str]], list[Tensors]]:
+        def describe(texts: list[str]) -> list[Tensors]:
+            parts = self._described(texts)
+            return [{k: v[at, None] for k, v in parts.items()} for at in range(len(texts))]
+
+        return remembering(describe)
 
     def _described(self, answers: Sequence[str]) -> Tensors:
         texts = [spoken(answer) for answer in answers]

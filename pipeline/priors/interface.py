@@ -2,22 +2,33 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pipeline.encoders.encoder import native_precision
 from pipeline.encoders.interface import Adapter
 from pipeline.encoders.pretrained import adapter_of
 from pipeline.encoders.spec import Extraction, describe
+from pipeline.priors.grounding import Lexicon
 from pipeline.store.coding import Coded
 from pipeline.system.cache import Cache
 from pipeline.system.hashes import json_hash
 from pipeline.system.tensors import Tensors
 
-# From questions' rows and any new answers to the summary (B, S) and the priors (B, P, A + X).
-Lookup = Callable[[NDArray, Sequence[str]], tuple[Tensor, Tensor]]
+
+class Found(NamedTuple):
+    """For B questions, with A answers and X new ones."""
+
+    summary: Tensor  # (B, S)
+    priors: Tensor  # (B, P, A + X)
+    places: Tensor | None = None  # of `Grounds`, for each run of rows on one picture
+    answers: Tensor | None = None
+
+
+Lookup = Callable[[NDArray, Sequence[str]], Found]  # from questions' rows and any new answers
 
 
 class Source(Protocol):
@@ -53,10 +64,18 @@ class Prior:
     ) -> None:
         """`weights` gives the encoder's and its text side's, if they come to be needed."""
         self.spec, self._weights, self.state, self.device = spec, weights, state, device
-        self._precision = "fp32" if spec.precision == "fp32" else None  # else the device's own
+        self._precision: str | None = None  # the device's own floating point
+        if spec.precision == "fp32" or native_precision(spec, device) == "int8":
+            self._precision = spec.precision
 
-    def fit(self, answers: Sequence[str], training: Pairs, folders: Sequence[Path]) -> int:
-        """Fill `state`. Return the summary's width."""
+    def fit(
+        self,
+        answers: Sequence[str],
+        training: Pairs,
+        folders: Sequence[Path],
+        lexicon: Lexicon | None = None,
+    ) -> int:
+        """Fill `state`. Return the summary's width. A `lexicon` asks for grounds, if it has any."""
         raise NotImplementedError
 
     def lookup(self, pairs: Pairs, folders: Sequence[Path]) -> Lookup:

@@ -46,6 +46,10 @@ def folds(keys: Texts, groups: Texts, k: int) -> NDArray[np.intp]:
     return fold_of[unit_of]
 
 
+def most_folds(keys: Texts, groups: Texts) -> int:
+    return len(_units(keys, groups)[1])
+
+
 def held_by_name(table: pa.Table) -> NDArray[np.bool_]:
     """The val split of runs of formats 1 and 2. It leaks copies, so no new run uses it."""
     names, name_of = distinct(table["image"])

@@ -9,12 +9,12 @@ import msgspec
 from pipeline.encoders.spec import Identity
 from pipeline.errors import PipelineError
 from pipeline.questions.answer_map import AnswerMap
-from pipeline.runs.migrations import to_format_4
+from pipeline.runs.migrations import to_format_5
 from pipeline.settings import AttentionSettings, ModelSettings, Recipe
 from pipeline.system.files import from_printable, printable, relative_path
 from pipeline.system.hashes import json_hash
 
-FORMAT = 4
+FORMAT = 5
 
 
 class Link(msgspec.Struct, frozen=True):
@@ -50,6 +50,8 @@ class Division(msgspec.Struct, frozen=True):
     fold: int = 0  # the one that is left out, from 1
     folds: int = 0
     skip_missing: bool = False
+    part: int = 0  # a member of `fit` trains on train and val but for this part, from 1
+    parts: int = 0
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -69,6 +71,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     sentence_units: int = 0
     summary_units: int = 0
     priors: tuple[float, ...] = ()
+    ground_units: int = 0
+    reads_named: bool = False
     data_hash: str
     training_hash: str = ""  # of the training part alone, to tell which file has changed
     data: list[tuple[str, Link]]  # as --data gave it: a split or "", and a path
@@ -105,6 +109,6 @@ def decode(described: dict[str, Any], path: Path) -> Manifest | Blend:
     is_checked = described["format"] >= 3 or "checksum" in described
     if is_checked and described.pop("checksum") != json_hash(described):
         raise ValueError("it fails its checksum")
-    if "members" in (described := to_format_4(described)):
+    if "members" in (described := to_format_5(described)):
         return msgspec.convert(described, Blend)
     return msgspec.convert(described, Manifest)

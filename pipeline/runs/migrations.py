@@ -6,12 +6,12 @@ from pipeline.encoders.spec import migrated
 from pipeline.questions.choices import EARLIER
 
 
-def to_format_4(described: dict[str, Any]) -> dict[str, Any]:
+def to_format_5(described: dict[str, Any]) -> dict[str, Any]:
     if described["format"] < 3:
         described = _to_format_3(described)
     if described["format"] == 3 and "members" not in described:
         described = described | {"answer_keys": EARLIER}
-    return described | {"format": 4}
+    return described | {"format": 5}  # which only added fields with defaults
 
 
 def _to_format_3(old: dict[str, Any]) -> dict[str, Any]:

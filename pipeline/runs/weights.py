@@ -56,6 +56,8 @@ def fresh_model(run: Saved, device: torch.device) -> Model:
         manifest.priors,
         None if tuning is None else partial(_tuned_blocks, run, dtype),
         tuning is not None and tuning.modulation != "none",
+        manifest.ground_units,
+        manifest.reads_named,
     )
     return build_model(manifest.model, shape).to(device)
 

@@ -75,7 +75,8 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return device.type == "cpu" and bool(native)
+    # ONEDNN_MAX_CPU_ISA may hold the kernels below what the processor has.
+    return device.type == "cpu" and bool(native and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def claim_device(name: str) -> torch.device:

@@ -8,13 +8,17 @@ from itertools import chain
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pipeline.questions.answers import answer_class
+from pipeline.questions.named import Spellings, spellings_of
 from pipeline.questions.table import distinct, flat_answers
 from pipeline.questions.tokens import tokenize
 
 UNKNOWN = "<unknown>"  # word 0. There is no padding word: batches are packed.
+# Common answers are the first FEW, and any that repeat. Common words occur OFTEN times.
+FEW, OFTEN, MOST_WORDS = 300, 5, 1_500
 
 
 def _words_of(questions: Sequence[str]) -> set[str]:
@@ -73,6 +77,22 @@ class Vocabulary:
     @cached_property
     def _classes(self) -> dict[str, int]:
         return {answer_class(answer): at for at, answer in reversed([*enumerate(self.answers)])}
+
+    @cached_property
+    def spellings(self) -> Spellings:
+        return spellings_of(self.answers)
+
+    def common(self, table: pa.Table) -> list[str]:
+        """The answers and the words that a table has often enough to be worth most care."""
+        spellings, codes = distinct(flat_answers(table)[0])
+        given = np.bincount(self.answer_numbers(spellings)[codes] + 1)[1:]
+        has_choices = pc.list_value_length(table["choices"]).to_numpy().any()
+        answers = self.answers if has_choices else self.answers[: max(FEW, (given > 1).sum())]
+        texts, text_of = distinct(table["question"])
+        tokens, lengths = self.encode(texts)
+        uses = np.bincount(tokens, np.repeat(np.bincount(text_of), lengths))
+        often = [at for at in np.argsort(-uses, kind="stable")[:MOST_WORDS] if uses[at] >= OFTEN]
+        return list(dict.fromkeys([*answers, *(self.words[at] for at in often)]))
 
     def answer_numbers(self, answers: Sequence[str]) -> NDArray[np.int64]:
         """-1 for an answer that the model cannot give."""

@@ -56,6 +56,7 @@ def _by_size(asked: Asked, facts: Facts, model: str) -> dict[str, Any]:
     batch = asked.given.get("batch_size") or min(largest, max(8, near_root))
     steps = math.ceil(questions / batch)
     rate = 7e-4 + small * (2e-3 - 7e-4)  # from the relation paper's, to what small data prefers
+    rate *= usual.rate_factor
     return {
         "classifier_width": usual.classifier_width,
         "batch_size": batch,
@@ -70,7 +71,7 @@ def _by_size(asked: Asked, facts: Facts, model: str) -> dict[str, Any]:
         # Naming a number of epochs asks for exactly that many.
         "patience": 0
         if "epochs" in asked.given
-        else max(4, math.ceil(300 / usual.batch_factor / steps)),
+        else max(usual.patience, math.ceil(300 / usual.batch_factor / steps)),
         "epochs": max(30, math.ceil(900 / steps)),
     }
 

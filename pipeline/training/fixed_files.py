@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from pipeline.errors import PipelineError
 from pipeline.inference import familiarity
 from pipeline.models.catalogue import model_class
 from pipeline.priors import prior_class
+from pipeline.priors.grounding import Lexicon
 from pipeline.runs.folder import (
     BACKBONE,
     FAMILIARITY,
@@ -31,6 +32,7 @@ from pipeline.runs.folder import (
     WORD_VECTORS,
     Run,
     is_part,
+    is_run,
 )
 from pipeline.settings import ModelSettings, Recipe
 from pipeline.system.console import say
@@ -43,6 +45,11 @@ from pipeline.text.word_vectors import Vectors, initial_vectors
 
 LARGE_BYTES = 40 << 20  # such a file is a hard link to a like one, where there is one
 NEIGHBOURS = 8
+SHARED = (VOCABULARY, WORD_VECTORS, SENTENCES, BACKBONE, TEXT, PRIOR)
+FACTS = (
+    *("vocabulary_hash", "word_units", "sentence_units", "summary_units"),
+    *("priors", "ground_units", "reads_named"),
+)
 
 
 class FixedFiles:
@@ -50,13 +57,23 @@ class FixedFiles:
         self, path: Path, model: ModelSettings, recipe: Recipe, splits: Splits, device: torch.device
     ) -> None:
         self._path, self._model, self._recipe, self._device = path, model, recipe, device
-        self._training, self._store = splits.training, splits.store
-        self._folders = cache_folders(splits.store, path)
+        self._splits, self._training, self._store = splits, splits.learnt, splits.store
+        self._folders, self._inputs = (
+            cache_folders(splits.store, path),
+            model_class(model.model).inputs,
+        )
+        self._grounds = {"grounds", "sentences"} <= {*self._inputs}
 
-    def write(self, resnet: Tensors | None) -> dict[str, Any]:
-        """Return what run.json records about them."""
-        facts = self._write_vocabulary() | self._write_vectors()
+    def write(self, resnet: Tensors | None, like: Path | None = None) -> dict[str, Any]:
+        """Return what run.json records about them. `like` is a fellow member, with the same."""
         self._write_trained_on()
+        if like is not None and is_run(like):
+            for name in SHARED:
+                if (like / name).exists():
+                    link_or_copy(like / name, self._path / name)
+            return {name: getattr(Run(like).manifest, name) for name in FACTS}
+        facts = self._write_vocabulary() | self._write_vectors()
+        facts["reads_named"] = "named" in self._inputs
         if not is_part(self._path):
             self._write_familiarity()
         if self._model.image:
@@ -65,6 +82,7 @@ class FixedFiles:
 
     def mend(self, run: Run, resnet: Tensors | None) -> None:
         manifest = run.manifest
+        self._grounds = bool(manifest.ground_units)
         writers: dict[str, tuple[object, Callable[[], object]]] = {
             VOCABULARY: (True, self._write_vocabulary),
             WORD_VECTORS: (True, self._write_vectors),
@@ -95,7 +113,7 @@ class FixedFiles:
 
     def _write_vectors(self) -> dict[str, Any]:
         vocabulary = self._vocabulary
-        if by_sentence := "sentences" in model_class(self._model.model).inputs:
+        if by_sentence := "sentences" in self._inputs:
             config, weights = load_sentence_encoder(self._model.sentence_encoder)
             self._share(SENTENCES, weights, note := json.dumps(config))
             answers = Sentences(weights, note, self._device)(vocabulary.answers, self._folders)
@@ -115,12 +133,13 @@ class FixedFiles:
         }
 
     def _write_trained_on(self) -> None:
-        seen = provenance.record(self._training.table, self._training.images)
+        own, val = self._splits.training, self._splits.division.parts and self._splits.val
+        seen = provenance.record(own.table, own.images, val.images if val else None)
         save_tensors(self._path / TRAINED_ON, seen)
 
     def _write_familiarity(self) -> None:
         encoder, sentences = familiarity.encoder_of(self._store.identity, self._model), None
-        if "sentences" in model_class(self._model.model).inputs:
+        if "sentences" in self._inputs:
             sentences = Sentences(
                 *load_tensors(self._path / SENTENCES, RESTORE, True), self._device
             )
@@ -140,9 +159,17 @@ class FixedFiles:
             spec, lambda: (self._store.weights(), weights), state, self._device
         )
         asked = Questions(self._training.table, self._training.images, self._store)
-        units = prior.fit(self._vocabulary.answers, asked, self._folders)
+        vocabulary, lexicon = self._vocabulary, None
+        if self._grounds:
+            sentences = Sentences(
+                *load_tensors(self._path / SENTENCES, RESTORE, True), self._device
+            )
+            read = partial(sentences, folders=self._folders)
+            lexicon = Lexicon(vocabulary.words[1:], vocabulary.common(self._training.table), read)
+        units = prior.fit(vocabulary.answers, asked, self._folders, lexicon)
         save_tensors(self._path / PRIOR, state)
-        return {"priors": prior.trust, "summary_units": units}
+        ground_units = state["words"].shape[1] if "words" in state else 0
+        return {"priors": prior.trust, "summary_units": units, "ground_units": ground_units}
 
     def _share(self, name: str, tensors: Tensors, note: str = "") -> None:
         """A large encoder takes the disk once, for its store and all the runs beside this one."""

@@ -59,6 +59,8 @@ class Trainer:
         self.validation = held and Validation(held.split, examples(held), ranks)
         torch.manual_seed(self.recipe.seed)
         network = fresh_model(run, ranks.device)
+        if ranks.device.type == "cpu":  # a GPU decodes them in no time
+            self.examples.remember(network.condense)
         self.state = State(run, network, self._prepare, ranks)
         replica = ranks.wrap(network, all_used=run.manifest.model.model in MODELS)
         # No bound method: with that cycle, a finished trainer would stay in memory.

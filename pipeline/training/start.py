@@ -34,6 +34,7 @@ class Job(NamedTuple):
     splits: Splits
     tuning: Tuning | None = None
     resnet: Tensors | None = None
+    like: Path | None = None  # a fellow member of `fit`, whose fixed files serve this one too
 
 
 def existing(path: Path) -> Run | None:
@@ -152,7 +153,7 @@ def start(job: Job, model: ModelSettings, recipe: Recipe, device: torch.device) 
         backbone_hash=backbone if model.image else None,
         data_hash=job.splits.digest(),
         training_hash=job.splits.digest(with_val=False),
-        **FixedFiles(job.path, model, recipe, job.splits, device).write(job.resnet),
+        **FixedFiles(job.path, model, recipe, job.splits, device).write(job.resnet, job.like),
         **_places(job),
     )
     write_manifest(job.path, manifest)

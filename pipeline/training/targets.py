@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipeline.models.grouping import unroll
-from pipeline.models.interface import Batch
+from pipeline.models.interface import NEVER, Batch
 from pipeline.questions.table import distinct, flat_answers
 from pipeline.scoring.accuracy import by_votes, soft_score
 from pipeline.text.vocabulary import Vocabulary
@@ -53,7 +53,11 @@ class Targets:
         """The logits of a model that knows only how common each answer is."""
         totals = np.bincount(self._answers, self._weights, self._classes)
         share = torch.from_numpy(totals / len(self.learnable)).float()
-        return share.logit(eps=1e-6) if self._binary else share.log()
+        return (
+            share.logit(eps=1e-6).masked_fill_(share == 0, NEVER)
+            if self._binary
+            else share.log().clamp_min_(NEVER)
+        )
 
     def wanted(self, rows: NDArray, scale: float = 1) -> BatchTargets:
         owner, position = unroll(self._counts[rows])

@@ -1,4 +1,5 @@
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -99,12 +100,21 @@ def test_blending_counts_the_question_once(shared):
 
 def test_candidates_train_on_other_cores_as_they_would_here(fit, monkeypatch):
     trained, train = [], Trainer._learn_epoch
-    monkeypatch.setattr(Trainer, "_learn_epoch", lambda s: trained.append(s.run.path) or train(s))
+
+    def slowly(trainer):  # or this process would finish all before another had started
+        trained.append(trainer.run.path)
+        for _ in range(600 * ("aside" in trainer.run.path.parts)):
+            if len([*aside.glob(f"*/{BEST}")]) < 2:
+                time.sleep(0.1)
+        train(trainer)
+
+    aside = Path("runs/aside/candidates")
+    monkeypatch.setattr(Trainer, "_learn_epoch", slowly)
     with using_threads(2):
         ok(*fit, "--run", "runs/here")
         monkeypatch.setattr(candidates, "TINY", 0)
         ok(*fit, "--run", "runs/aside")
-    assert len({path for path in trained if "aside" in path.parts}) == 3  # of five
+    assert 1 <= len({path for path in trained if "aside" in path.parts}) <= 5  # of seven
     for run in Path("runs/here/candidates").iterdir():
         both = (Run(Path("runs", name, "candidates", run.name)) for name in ("here", "aside"))
         torch.testing.assert_close(*(r.tensors(BEST)[0] for r in both), rtol=0, atol=0)

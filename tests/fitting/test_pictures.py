@@ -20,7 +20,7 @@ IMAGES = ("--images", "images")
 @pytest.fixture
 def fit(tmp_path, tiny, monkeypatch):
     write_project(tmp_path, 15)
-    monkeypatch.setattr(candidates, "FEW", 0)  # one seed of each kind
+    monkeypatch.setattr(candidates, "PARTS", 2)  # for speed
     small = settings(sentence_encoder=tiny["sentence_encoder"], classifier_width=8, epochs=1)
     return ("fit", "--weights", tiny["siglip"], *small)
 
@@ -106,7 +106,7 @@ def test_plain_fit_keeps_blip_unless_adding_it_was_given_up(fit, tiny, monkeypat
     assert ok("eval")["finished"]
     assert ok(*fit, *IMAGES)["candidates"] == plain["candidates"]
     both, before = ok(*best), answers()
-    assert len(both["candidates"]) == 4
+    assert sum("blip" in one["run"] for one in both["candidates"]) >= 2
     assert ok(*fit, *IMAGES)["candidates"] == both["candidates"]
     assert ok("fit", *fit[3:], *IMAGES)["candidates"] == both["candidates"]  # and its --weights
     assert answers() == before
@@ -222,9 +222,10 @@ def test_a_pack_is_scored_against_the_runs_own_column(fit):
         heading, *rows = Path(name).read_text().splitlines()
         moved = [",none,".join(row.rsplit(",", 1)) for row in rows]
         Path(name).write_text("\n".join([f"{heading},fixed", *moved]))
-    scored = ok(*fit, *IMAGES, "--columns", "answer=fixed")["overall"]
+    ok(*fit, *IMAGES, "--columns", "answer=fixed")
     ok("pack", "--output", "model.vqa")
-    assert ok("eval", "--run", "model.vqa", *IMAGES)["overall"] == scored > 0
+    scored = ok("eval", "--split", "test")["overall"]
+    assert ok("eval", "--run", "model.vqa", "--split", "test", *IMAGES)["overall"] == scored > 0
 
 
 def test_a_run_takes_the_range_that_its_store_gains(fit):

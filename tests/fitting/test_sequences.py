@@ -118,10 +118,9 @@ class Project(RuleBasedStateMachine):
 
 
 def test_any_sequence_ends_as_a_fresh_project_does(tmp_path, tiny, monkeypatch):
-    # For speed: one kind of candidate, trained once, and no report.
-    monkeypatch.setattr(candidates, "KINDS", {"summary": candidates.KINDS["summary"]})
-    monkeypatch.setattr(candidates, "FEW", 0)
-    monkeypatch.setattr(api, "write_report", lambda *_: {"report": ""})
+    # For speed: two members, and no report.
+    monkeypatch.setattr(candidates, "PARTS", 2)
+    monkeypatch.setattr(api, "write_report", lambda *_: {"report": "", "advice": []})
     many = int(os.environ.get("SEQUENCES", 8))
     run_state_machine_as_test(
         lambda: Project(tmp_path, tiny),

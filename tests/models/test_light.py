@@ -1,25 +1,31 @@
+import numpy as np
 import pytest
 import torch
 
 from pipeline.models.catalogue import build_model
 from pipeline.models.grouping import Grouping
-from pipeline.models.interface import Shape
+from pipeline.models.interface import Grounds, Shape
 from pipeline.settings import ModelSettings
 from tests.models.test_models import IMAGE_OF, QUESTIONS, batch_of
 from tests.support import light_reference
 from tests.support.project import relative_error
 
-ANSWERS, UNITS, CHANNELS = 8, 6, 16
+ANSWERS, UNITS, CHANNELS, GROUND_UNITS = 10, 6, 16, 7
 BOXES = [9, 2, 6]
 
 
-def make(grid, priors=(), summary_units=0, **changes):
+def make(grid, priors=(), summary_units=0, grounded=False, **changes):
     """With every tensor random, since several start at zero and would hide what follows them."""
     torch.manual_seed(0)
     shape = Shape(10, 1, ANSWERS, CHANNELS, grid, torch.float32, UNITS, summary_units, priors)
+    shape = shape._replace(ground_units=GROUND_UNITS * grounded, named=grounded)
     network = build_model(ModelSettings(model="light", classifier_width=16, **changes), shape)
     for tensor in network.state_dict().values():
-        tensor.normal_(0, 2 * tensor.shape[-1] ** -0.5)
+        if tensor.is_floating_point():
+            tensor.normal_(0, 2 * tensor.shape[-1] ** -0.5)
+    network.untrained[[2, 7]] = grounded
+    if grounded:  # or attention would be even or all on one place, and its gradient mere rounding
+        network.grounding.sharpness.data.fill_(0.1)
     return network.eval()
 
 
@@ -31,6 +37,7 @@ def make(grid, priors=(), summary_units=0, **changes):
         ((9, 2), {"summary_units": 5}),  # pooled unevenly
         (None, {}),
         ((3, 3), {"glimpses": False}),
+        ((3, 3), {"priors": (0.35, 0.5), "summary_units": 5, "grounded": True}),
         ((3, 3), {"image": False}),
     ],
     ids=str,
@@ -46,12 +53,21 @@ def test_outputs_and_gradients_equal_the_slow_version(grid, options, new_answers
     sentences = torch.randn(count, UNITS)
     new = torch.randn(new_answers, UNITS) if new_answers else None
     batch = batch_of(QUESTIONS, IMAGE_OF, features, None if grid else BOXES)
+    places, answers = torch.randn(3, 5, 7) / 3, torch.randn(ANSWERS + new_answers, GROUND_UNITS)
+    vectors, named = torch.randn(10, GROUND_UNITS), torch.tensor([[[1, 1], [9, 2], [0, 0]]] * count)
+    if grounded := "grounded" in options:
+        by_image = Grouping.of(np.bincount(IMAGE_OF, [*map(len, QUESTIONS)]).astype(int))
+        grounds = Grounds(places, vectors[batch.words.tokens], by_image, answers)
+        batch = batch._replace(grounds=grounds, named=named)
     fast = network(batch._replace(sentences=sentences, new_answers=new, **extras)).logits
 
     def slowly(row):
         maps = features[IMAGE_OF[row], : None if grid else BOXES[IMAGE_OF[row]]].double()
         own = {name: rows[row].double() for name, rows in extras.items() if rows is not None}
         own |= {"new": new.double()} if new_answers else {}
+        if grounded:
+            parts = (places[IMAGE_OF[row]], vectors[QUESTIONS[row]], answers)
+            own |= {"grounds": [part.double() for part in parts], "named": named[row].tolist()}
         return light_reference.logits(network, QUESTIONS[row], sentences[row].double(), maps, **own)
 
     slow = torch.stack([slowly(row) for row in range(count)])

@@ -73,7 +73,27 @@ def glimpses(layer, places, question, grid):
     return linear(layer.output, 0.3 * seen), torch.stack(maps).mean(0)
 
 
-def logits(network, words, sentence, maps, summary=None, priors=None, new=None):
+def grounding(layer, places, words, answers, asked, q):
+    """`places` starts with the whole picture."""
+    normal = [functional.layer_norm(word, word.shape) for word in words]
+    keys, query = [linear(layer.keys, w) for w in normal], linear(layer.query, asked)
+    about = torch.stack([key[0] + 0.05 * key[1:] @ query for key in keys]).softmax(0)
+    where = sum(share * places[1:] @ word for share, word in zip(about, words, strict=True))
+    seen = (where * (3 * layer.sharpness.double()).exp()).softmax(0) @ places[1:]
+    trust, *weights = linear(layer.weights, q)
+    result = 0.3 * trust * (answers @ seen)
+
+    each = [[places[0] @ w, 2 * (places[1:] @ w).exp().mean().log() - 0.3] for w in words]
+    each = 2.5 * torch.stack([torch.stack(pair) for pair in each])
+    gate, chosen = torch.stack([0.3 * linear(layer.matters, w) for w in normal]).T
+    sums = [gate.sigmoid() @ each, chosen.softmax(0) @ each, each[-1]]
+    sums += [each.amax(0).clamp_min(0) - 1, each.amin(0).clamp_max(0) + 1]
+    weights = torch.stack(weights) * 0.1 + 3 * layer.usual + torch.tensor([0.15] * 2 + [0] * 8)
+    polarity = functional.pad(layer.polarity, (0, len(result) - len(layer.polarity)))
+    return result + 10 * (weights @ torch.cat(sums)) * polarity
+
+
+def logits(network, words, sentence, maps, summary=None, priors=None, new=None, **more):
     """`maps` is (locations, channels) without padding; `new` has untrained answers' vectors."""
     asked = standard(network.sentence, sentence) + network.words.weight[words].double().sum(0)
     value, gate = linear(network.question, asked).chunk(2)
@@ -87,6 +107,9 @@ def logits(network, words, sentence, maps, summary=None, priors=None, new=None):
         fused = fused + glimpses(network.glimpses, places, asked, network.grid)[0]
     hidden = linear(network.hidden, fused).relu()
     result, vectors = linear(network.output, hidden), network.shared.vectors.double()
+    trained = [at for at, never in enumerate(network.untrained) if not never]
+    rare = result[trained[len(trained) * 3 // 4 :]].mean()
+    result = torch.stack([result[at] if at in trained else rare for at in range(len(result))])
     if new is not None:  # each starts as the mean of the rarest quarter of the answers
         rare = result[-(len(result) // 4) :].mean()
         result, vectors = torch.cat([result, rare.expand(len(new))]), torch.cat([vectors, new])
@@ -94,4 +117,10 @@ def logits(network, words, sentence, maps, summary=None, priors=None, new=None):
     if priors is not None:
         trust = network.trust.start.double() + 0.3 * linear(network.trust, q)
         result = result + sum(share * prior for share, prior in zip(trust, priors, strict=True))
+    if "grounds" in more:
+        result = result + grounding(network.grounding, *more["grounds"], asked, q)
+    for answer, kind in more.get("named", ()):
+        anywhere, offered = 0.9 * linear(network.named, q)
+        bonus = [0, anywhere, anywhere + offered + 3][kind]
+        result = result + bonus * (torch.arange(len(result)) == answer)
     return result

@@ -62,13 +62,13 @@ class Accelerated:
     ) -> None:
         names = {layer: activation_of(flow.follower(layer)) for layer in layers}
         activations = {flow.follower(layer): layer for layer in layers if names[layer] != "none"}
-        # In 8 bits, SigLIP's first MLP alone makes as much error as all the rest.
+        # In 8 bits, the first layer of SigLIP's first MLP makes as much error as all the rest.
         first, quantizers = next(iter(activations.values()), None), dict[Any, Quantizer]()
         for layer in layers:
             (given, _), *again = flow.calls[layer]
             before = activations.get(given.maker)
             fast: Callable[[Tensor], Tensor]
-            if int8 and (first is None or first not in (layer, before)):
+            if int8 and layer is not first:
                 quantizer = Quantizer(LOW if before is not None and not again else CENTRED)
                 if not again and given.users <= names.keys():  # as for queries, keys and values
                     quantizer = quantizers.setdefault(given, quantizer)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pipeline.encoders.accelerate.linear import ACTIVATIONS
+from pipeline.system.devices import has_bf16
 
 CENTRED, LOW = 128, 20  # the code for zero. GELU and its like go only a little below zero
 GEOMETRY = ([1, 1], [0, 0], [1, 1], 1)  # a 1×1 convolution is oneDNN's fastest integer product
@@ -31,13 +32,14 @@ class Quantizer:
             self._held.last = x, result, uses + 1
         return result
 
-    def _quantized(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        x, zero = x.float().reshape(1, -1, x.shape[-1]), self.zero
+    def _quantized(self, given: Tensor) -> tuple[Tensor, Tensor]:
+        x, zero = given.float().reshape(1, -1, given.shape[-1]), self.zero
         step = torch.maximum(x.amax(-1, True) / (255 - zero), x.amin(-1, True) / -zero)
-        scaled = x * step.clamp_min_(1e-30).reciprocal()
-        # By way of signed bytes, to which torch converts several times faster.
-        signed = (scaled if zero == 128 else scaled.add_(zero - 128)).round_().to(torch.int8)
-        return signed.view(torch.uint8).bitwise_xor_(128), step
+        inverse = step.clamp_min_(1e-30).reciprocal()
+        scaled = x * inverse if given.dtype == torch.float32 else x.mul_(inverse)
+        # Beside 2²³ a float32 has no bits for fractions, so the sum rounds, and its low byte is the
+        # code. That takes half as long as torch's rounding and conversion.
+        return scaled.add_(2**23 + zero).view(torch.int32).to(torch.uint8), step
 
 
 class Int8Linear:
@@ -47,7 +49,9 @@ class Int8Linear:
         self, layer: nn.Linear, dtype: torch.dtype, activation: str, quantizer: Quantizer
     ) -> None:
         bias = torch.zeros(layer.out_features) if layer.bias is None else layer.bias.detach()
-        self.bias, self.activation, self.quantizer = bias.to(dtype), activation, quantizer
+        # The exact GELU takes one pass, and differs from the other by far less than a code's step.
+        self.activation = "gelu" if activation == "gelu_tanh" else activation
+        self.bias, self.quantizer = bias.to(dtype), quantizer
         self.product = _Product(layer.weight.detach(), quantizer.zero, dtype, has_kernel(dtype))
         quantizer.layers += 1
 
@@ -99,3 +103,14 @@ def has_kernel(dtype: torch.dtype) -> bool:
     except (AttributeError, RuntimeError):
         return False
     return torch.allclose(found.float(), expected, rtol=0.01, atol=1)
+
+
+def is_native(device: torch.device) -> bool:
+    """Elsewhere, as on a Mac, the integers would be multiplied as floats."""
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return device.type == "cpu" and is_x86 and has_kernel(torch.float32)
+
+
+def is_faster(device: torch.device) -> bool:
+    """With AMX, bfloat16's products are so quick that coding the inputs may cost what it saves."""
+    return is_native(device) and not (has_bf16(device) and torch.cpu._is_amx_tile_supported())
