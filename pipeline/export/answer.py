@@ -56,8 +56,12 @@ class Model:
         choices: Sequence[str] = (),
         top: int = 5,
         min_confidence: float = 0.0,
+        factors: Sequence[float] = (),
     ) -> dict[str, Any]:
-        """`image` is a file's path or its bytes. The result is that of `pipeline ask --json`."""
+        """`image` is a file's path or its bytes. The result is that of `pipeline ask --json`.
+
+        `factors` multiply the members' weights, to score a picture that some were trained on.
+        """
         calibrated = self.about["calibrated"]
         if top < 1 or not 0 <= min_confidence <= calibrated:
             raise ValueError(
@@ -67,7 +71,9 @@ class Model:
             )
         names, slots = self._offered(choices)
         read, unknown_words = self._read(question.strip())
-        found = self._run("question", read | self._picture(image) | {"slots": slots})
+        weights = np.array(factors or [1] * self.about["members"], np.float32)
+        read |= {"slots": slots, "factors": weights}
+        found = self._run("question", read | self._picture(image))
         chances = found["probabilities"][0].tolist()
         ranked = np.argsort(-found["logits"][0], kind="stable")[:top].tolist()
         unfamiliar = [kind for kind, far in zip(KINDS, found["unfamiliar"], strict=True) if far]

@@ -24,6 +24,7 @@ from pipeline.errors import MissingPicturesError, PipelineError, StoreNeededErro
 from pipeline.export.graphs import INSTEAD
 from pipeline.inference.evaluation import cautions, rule_for
 from pipeline.inference.explanation import Explanation
+from pipeline.inference.held_out import factors
 from pipeline.inference.packing import probe_picture, probes
 from pipeline.inference.predictor import TrainedRun
 from pipeline.inference.unstored import locate_in
@@ -49,6 +50,7 @@ class Asked(NamedTuple):
     image: str
     question: str
     choices: list[str]
+    factors: tuple[float, ...] = ()
 
 
 class HeldOut(NamedTuple):
@@ -125,7 +127,13 @@ def score(folder: Path, model: TrainedRun, exact: TrainedRun, held: HeldOut) -> 
     """`exact` is `model` in float32."""
     located, table = held.located, held.located.table
     rows = located.images.of_question, table["question"].to_pylist(), table["choices"].to_pylist()
-    asked = [Asked(str(at), *rest) for at, *rest in zip(*rows, strict=True)]
+    # As in `eval`, a picture of val is left to the members that never saw it. In the graph a factor
+    # above 1 also rules out that member's untrained answers, which must stay when they are choices.
+    each = factors(model.saved, located.images)
+    asked = [
+        Asked(str(at), text, some, tuple(each[at].clip(0, 1 if some else None).tolist()))
+        for at, text, some in zip(*rows, strict=True)
+    ]
     with TemporaryDirectory() as name:
         for at, content in enumerate(held.contents):
             Path(name, str(at)).write_bytes(content)
@@ -192,15 +200,20 @@ def _unlike(subject: str, fault: str) -> PipelineError:
 
 
 def _explained(model: TrainedRun, place: Path, asked: list[Asked], title: str) -> list[Explanation]:
-    images, questions, choices = zip(*asked, strict=True)
-    numbers = {name: at for at, name in enumerate(dict.fromkeys(images))}
+    numbers = {name: at for at, name in enumerate(dict.fromkeys(one.image for one in asked))}
     jobs, found = [Job(name, source_of(place, name)) for name in numbers], {}
-    answered = model.answer_rows(jobs, [numbers[n] for n in images], questions, choices, 4 * TOP)
-    with Progress(title, len(asked), "questions") as progress, closing(answered):
-        for row, found[row] in answered:
-            if error := found[row].error:
-                raise PipelineError(f"{error} Mend that, or choose another --split.")
-            progress.advance(1)
+    with Progress(title, len(asked), "questions") as progress:
+        for kind in dict.fromkeys(one.factors for one in asked):
+            rows = [row for row, one in enumerate(asked) if one.factors == kind]
+            images, questions, choices, _ = zip(*(asked[row] for row in rows), strict=True)
+            some = model.reweighted(np.array(kind, np.float32)) if kind else model
+            each = [numbers[name] for name in images], questions, choices
+            with closing(some.answer_rows(jobs, *each, 4 * TOP)) as answered:
+                for at, explained in answered:
+                    if explained.error:
+                        raise PipelineError(f"{explained.error} Mend that, or use another --split.")
+                    found[rows[at]] = explained
+                    progress.advance(1)
     return [found[row] for row in range(len(asked))]
 
 

@@ -43,6 +43,7 @@ def write_folder(model: TrainedRun, folder: Path) -> None:
     fields = [name for name, member in vars(PixelSpec).items() if isinstance(member, property)]
     about = {
         "info": json.loads(model.saved.own(CARD)[1] or "{}"),
+        "members": len(model.members),
         "calibrated": model.calibrated,
         "pixels": {name: getattr(spec, name) for name in fields},
         "answers": model.vocabulary.answers,

@@ -61,6 +61,7 @@ def write_graphs(model: TrainedRun, folder: Path) -> None:
         seen = _export(_picture(model, spec), {"pixels": pixels}, {}, folder / "picture.onnx")
     # The lengths differ, or the exporter would take them for one.
     asked = {"words": torch.zeros(5).long(), "slots": torch.zeros(1, 3).long()}
+    asked["factors"] = torch.ones(len(model.members))
     if frozen.sentences:
         asked["tokens"] = torch.zeros(1, 4).long()
     if frozen.pieces:
@@ -104,7 +105,7 @@ def _question(model: TrainedRun, spec: Extraction) -> Network:
     reader = sentence_network(*sentences.parts()) if sentences else None
     prior = next((frozen.prior for frozen in model.frozen if frozen.prior), None)
 
-    def run(words: Tensor, slots: Tensor, **given: Tensor) -> Tensors:
+    def run(words: Tensor, slots: Tensor, factors: Tensor, **given: Tensor) -> Tensors:
         count, places, first = words.shape[0], torch.arange(words.shape[0]), torch.zeros(1).long()
         pairs = (x.flatten() for x in torch.meshgrid(places, places, indexing="ij"))
         question = Grouping(1, count, torch.zeros_like(places), places)
@@ -114,7 +115,7 @@ def _question(model: TrainedRun, spec: Extraction) -> Network:
         if "places" in given and isinstance(prior, LikenessPrior):
             vectors = prior.state["words"].index_select(0, words).float()
             grounds = Grounds(given["places"], vectors, question, prior.grounded_answers())
-        for member in model.ensemble.members:
+        for member, factor in zip(model.ensemble.members, factors.view(-1, 1, 1), strict=True):
             batch = Batch(read, Grouping(1, 1, first, first), None, None, vector)
             batch = batch._replace(grounds=grounds, named=given.get("named"))
             if member.settings.image:
@@ -123,8 +124,9 @@ def _question(model: TrainedRun, spec: Extraction) -> Network:
                 batch = batch._replace(features=Coded(codes[:, :K], ranges), summary=summary)
             if member.shape.priors:
                 batch = batch._replace(summary=given["summary"], priors=given["priors"])
-            offered.append(Offered(batch, slots))
-        logits, known = model.ensemble(offered)[0], under("question.", model.familiarity)
+            offered.append(Offered(batch, None, factor))
+        logits = model.ensemble(offered)[0].gather(1, slots)
+        known = under("question.", model.familiarity)
         distance = (words == 0).float().mean(0, keepdim=True)
         if "mean" in known and vector is not None:
             distance = distance + distances(vector, known)

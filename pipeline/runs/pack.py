@@ -181,7 +181,8 @@ def _anonymous(run: Run) -> Manifest:
             f"{run.path} was trained on imported features, so it has no network to see a new "
             "picture with, and a pack of it could answer nothing. Hand over the run's folder."
         )
-    splits = tuple(name for name in has.recipe.splits if name in ("train", "val", "test"))
+    trained = {*has.recipe.splits, *["val"] * bool(has.division.parts or has.division.folds)}
+    splits = tuple(name for name in ("train", "val", "test") if name in trained)
     return replace(
         has,
         model=replace(has.model, sentence_encoder=""),

@@ -16,8 +16,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import pipeline
+from pipeline.data.options import DataOptions
 from pipeline.export import api, check
+from pipeline.inference.evaluation import evaluate_run
 from pipeline.models.top_down import GatedTanh
+from pipeline.runs.folder import open_run
 from tests.pictures.test_dicom import scan
 from tests.support.kinds import STEPS, train_kind
 from tests.support.project import TINY, ok, picture, refused, settings, write_project
@@ -63,6 +66,8 @@ def like(reply):
 def exported_once(tmp_path_factory, tiny):
     """`fit`, and the relation model on a ResNet, with pretrained word vectors."""
     write_project(folder := tmp_path_factory.mktemp("onnx"))
+    with (folder / "val.csv").open("a") as table:  # an answer that one member never learns
+        table.write("3.png,Name the shade,maroon\n")
     with chdir(folder):
         train_kind("fit", tiny)
         ok("extract", "--images", "images", *TINY, "--precision", "fp32")
@@ -121,6 +126,21 @@ def test_the_folder_prints_what_ask_does(exported, kind):
 
     samples = answer(kind, "--batch", f"{kind}/samples/inputs.jsonl").stdout
     assert samples == Path(kind, "samples/outputs.jsonl").read_text()
+
+
+def test_a_picture_of_val_is_left_to_the_members_that_never_saw_it(exported, monkeypatch):
+    sent, replies = [], check._replies
+    monkeypatch.setattr(
+        check, "_replies", lambda *given: sent.append([*replies(*given)]) or sent[-1]
+    )
+    model, run = pipeline.load_run("runs/fit", "cpu"), open_run(Path("runs/fit"))
+    check.score(Path("fit"), model, model, check.held_out(run, model, (), None, DataOptions()))
+    sure = evaluate_run(run, "val", None, None, model.device).confidence
+    found = sorted(reply["answers"][0]["probability"] for reply in sent[0])
+    assert found == pytest.approx(sorted(sure), abs=2e-4)
+
+    ok("pack", "--run", "runs/fit", "--output", "model.vqa")
+    assert "TRAINED ON" in ok("eval", "--run", "model.vqa", "--images", "images")["warnings"][0]
 
 
 def test_what_cannot_be_answered_is_refused(exported):
