@@ -58,7 +58,7 @@ LIGHT = Asked({"model": "light"})
 SEEDS = 100  # of members, for each seed of `fit`
 # On MANY questions or more, three parts do. On fewer than TINY, another process would take longer
 # to start than to train.
-PARTS, MANY, TINY = 5, 30_000, 1_000
+PARTS, MANY, TINY = 4, 30_000, 1_000
 # Glimpses take twice as long, and help only where questions ask about a picture's layout. They
 # are tried on one part, and trained on all if their loss there is below this share of the other's.
 CLEARLY_BETTER = 0.95

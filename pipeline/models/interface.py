@@ -124,6 +124,8 @@ class Model(nn.Module):
     reads: ClassVar[tuple[str, ...]] = ("dropout",)
     #: Whether a step has fixed shapes, never waits for the host, and so can be a CUDA graph.
     graphable: ClassVar[bool] = False
+    #: Whether its matrices are kept to bfloat16's precision, which halves them in a pack.
+    rounded: ClassVar[bool] = False
     #: (answers,) which it had no question to learn from, if it may have such answers.
     untrained: Tensor | None
 

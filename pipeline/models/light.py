@@ -65,6 +65,7 @@ class Dropout(nn.Dropout):
 
 class LightModel(Model):
     untrained: Tensor
+    rounded = True
     inputs = ("sentences", "features", "priors", "grounds", "named")
     defaults = TrainingDefaults(
         256, 3, rate_factor=1.3, patience=3, dropout=0.35, inner_rate=1, questions_per_thread=192

@@ -80,6 +80,13 @@ class State:
     def is_finite(self) -> bool:
         return bool(torch.stack([p.sum() for p in self.network.parameters()]).isfinite().all())
 
+    def round_average(self) -> None:
+        """Before it is validated, so that the score is that of the weights which are kept."""
+        if self.average.rounded and self.average is not self.network:
+            for tensor in self.average.state_dict().values():
+                if tensor.ndim == 2:
+                    tensor.copy_(tensor.bfloat16().half())  # ONNX then stores it as float16
+
     def close_epoch(self, record: dict[str, Any]) -> None:
         position = self.position
         position.history.append(record)

@@ -169,6 +169,7 @@ class Trainer:
     def _close_epoch(self) -> None:
         recipe, position, began = self.recipe, self.state.position, time.monotonic()
         self._require(self.state.is_finite())
+        self.state.round_average()
         questions, scores = len(self.targets.learnable), self._validate()
         record = {"epoch": len(position.history) + 1, "loss": position.loss / questions} | scores
         record |= {
