@@ -15,7 +15,16 @@ USUAL = (
 )
 LONGER = (
     *(extraction.encoders, training.evaluate, training.finetune, training.score),
-    *(growth.stages, growth.memory, growth.vqa, cluster.dask, shortcuts.shortcuts, release.release),
+    *(
+        growth.stages,
+        growth.memory,
+        growth.vqa,
+        cluster.dask,
+        shortcuts.shortcuts,
+        release.release,
+        release.fit,
+        release.best,
+    ),
 )
 PARTS = {part.__name__: part for part in (*USUAL, *LONGER)}
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -34,7 +43,7 @@ def _listed(title: str, parts: tuple[Any, ...]) -> str:
     "--data",
     "real",
     type=FOLDER,
-    help="train.csv and val.csv (image, question, answer) about --photos, for blip and shortcuts.",
+    help="train.csv and val.csv (image, question, answer) about --photos.",
 )
 @click.option("--images", type=COUNT, help="Replaces each part's own number of pictures.")
 @click.option("--questions", type=COUNT, help="Replaces each part's own number of questions.")
@@ -44,7 +53,10 @@ def _listed(title: str, parts: tuple[Any, ...]) -> str:
 @click.option("--siglip", default=DEFAULT_SOURCES[SIGLIP], help="SigLIP's name or folder.")
 @click.option("--blip", default=DEFAULT_SOURCES[BLIP], help="BLIP's name or folder.")
 @click.option("--set", "settings", multiple=True, help="Passed on to each training.")
-@click.option("--against", type=FOLDER, help="A checkout of another release, for `release`.")
+@click.option(
+    "--against", type=FOLDER, help="A checkout of another release, for release, fit and best."
+)
+@click.option("--avx2", is_flag=True, help="Hold a newer processor to AVX2, as many laptops are.")
 def main(parts: tuple[str, ...], **options: Any) -> None:
     """Time real commands, with their defaults, beside the stock recipes."""
     if options["real"] and not options["originals"]:

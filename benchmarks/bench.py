@@ -1,6 +1,7 @@
 """What the parts of the benchmark share: their jobs, and ways to run ours and the stock recipes."""
 
 import hashlib
+import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from benchmarks import photos, questions
 from benchmarks.processes import Timed, apart, pipeline, python
 
 Figures = dict[str, list[float]]  # by name, one for each run
+AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+AVX2 |= {"MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 
 
 @dataclass
@@ -27,12 +30,15 @@ class Bench:
     blip: str
     settings: tuple[str, ...]
     against: Path | None
+    avx2: bool
 
     def __post_init__(self) -> None:
         """What was made from other photos or weights is never taken for this job's."""
         inputs = (self.originals and self.originals.resolve(), self.weights, self.siglip)
         self.work = self.work.resolve() / hashlib.sha256(repr(inputs).encode()).hexdigest()[:8]
         self.work.mkdir(parents=True, exist_ok=True)
+        if self.avx2:
+            os.environ |= AVX2
 
     def photos(self, count: int, size: tuple[int, int] | None = None) -> Path:
         return apart(photos.copies, self.originals, self.work, count, size)

@@ -51,7 +51,7 @@ def resnet(bench: Bench) -> None:
 
 
 def siglip(bench: Bench) -> None:
-    """SigLIP's extraction, also in int8. The stock recipe's start-up is not counted."""
+    """SigLIP's extraction. The stock recipes' start-up is not counted."""
     count, on_gpu = bench.sized(160, 10_000), bench.device["gpu"]
     folder, fewer = bench.photos(count), min(count, 1024 if on_gpu else 32)
     table = write_table(bench.work / "rows.csv", [(photos.name(n), "", "") for n in range(fewer)])
@@ -61,8 +61,9 @@ def siglip(bench: Bench) -> None:
         rates = {
             "stock": stock("pretrained", "encode", bench.siglip, table, folder, "--rows", fewer)
         }
-        rates |= _rates(bench, folder, "siglip")
-        return rates if on_gpu else rates | _rates(bench, folder, "siglip", *INT8)
+        if not (on_gpu or bench.avx2):  # nothing holds ONNX Runtime to AVX2
+            rates["stock ONNX"] = stock("onnx_runtime", bench.siglip, bench.work / "siglip.onnx")
+        return rates | _rates(bench, folder, "siglip")
 
     show(f"extract {count:,} photos", bench.repeated(measure), "images/s", 2)
 

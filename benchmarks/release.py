@@ -1,5 +1,7 @@
 """This code beside another checkout of it, each making its own stores and runs."""
 
+import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import photos
@@ -15,9 +17,7 @@ TRAIN_QUESTIONS, TRAIN_IMAGES, BLIP_IMAGES = 2_592, 600, 24
 
 def release(bench: Bench) -> None:
     """Seconds beside the checkout that --against names."""
-    if bench.against is None:
-        raise SystemExit("Name the other checkout with --against.")
-    sides = {"theirs": bench.against.resolve(), "ours": HERE}
+    sides = _sides(bench)
     folder, rows = questions_on(bench, BLIP_IMAGES)
     table = write_table(bench.work / "release-rows.csv", rows)
     vqa = bench.vqa(TRAIN_QUESTIONS, 100, TRAIN_IMAGES)
@@ -54,8 +54,44 @@ def release(bench: Bench) -> None:
         asked = ("ask", bench.photos(8) / photos.name(0), "What is on the table?", "--run")
         for encoder in ("resnet", "siglip", "blip"):
             found[f"ask, {encoder}"] = run(side, *asked, bench.work / f"{side}-{encoder}").seconds
-        return found
+        answering = blip.seconds - found["ask, blip"]
+        return found | {f"predict {len(rows)} questions with BLIP, less one `ask`": answering}
 
+    _compare(bench, seconds)
+
+
+def fit(bench: Bench, *options: str) -> None:
+    """The whole of `fit` beside the checkout that --against names. Needs --data."""
+    if bench.real is None or bench.originals is None:
+        raise SystemExit("This needs real questions: give --data and --photos.")
+    sides, where = _sides(bench), ("--images", bench.originals.resolve())
+
+    def seconds(side: str) -> dict[str, float]:
+        given = (*where, "--data", bench.real.resolve(), "--run", bench.fresh("fitted") / "run")
+        timed = pipeline("fit", *given, *options, checkout=sides[side])
+        return {" ".join(("fit", *options)): timed.seconds}
+
+    _compare(bench, seconds)
+
+
+def best(bench: Bench) -> None:
+    """The same for `fit --best`."""
+    fit(bench, "--best")
+
+
+def _sides(bench: Bench) -> dict[str, Path]:
+    if bench.against is None:
+        raise SystemExit("Name the other checkout with --against.")
+    theirs = bench.against.resolve()
+    if bench.avx2:  # release 0.3.0 would still choose bfloat16, and emulate it for hours
+        theirs = shutil.copytree(theirs, bench.fresh("theirs"), ignore=shutil.ignore_patterns(".*"))
+        file = theirs / "pipeline/system/devices.py"
+        file.write_text(file.read_text().replace("torch.cpu._is_avx512_bf16_supported()", "False"))
+    return {"theirs": theirs, "ours": HERE}
+
+
+def _compare(bench: Bench, seconds: Callable[[str], dict[str, float]]) -> None:
+    sides = ("theirs", "ours")
     turns = [{side: seconds(side) for side in sides} for _ in range(bench.repeats)]
     print(f"{'seconds':<56}{'theirs':>12}{'ours':>12}{'ours/theirs':>14}")
     for name in turns[0]["ours"]:

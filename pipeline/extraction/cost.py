@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from pipeline.encoders.accelerate.dataflow import Dataflow
 from pipeline.encoders.checkpoint import WEIGHTS, Checkpoint, is_checkpoint
+from pipeline.encoders.encoder import auto_precision, native_precision
 from pipeline.encoders.pretrained import adapter_of, dry_run
 from pipeline.encoders.resnet.layout import Place, end_of
 from pipeline.encoders.resnet.network import Backbone
@@ -19,6 +21,7 @@ from pipeline.priors import prior_class
 from pipeline.runs.folder import open_run
 from pipeline.store.folder import Folder, open_folder
 from pipeline.store.reader import stored_weights
+from pipeline.system.devices import has_bf16
 from pipeline.system.tensors import DamagedFileError, Tensors
 
 
@@ -26,6 +29,17 @@ class Cost(NamedTuple):
     download: int  # bytes that are not here yet
     picture: float  # GFLOP, the prior's included
     question: float = 0.0
+    text: float = 0.0  # a word or an answer
+    spec: Extraction | None = None  # of any network but torchvision's ResNets
+
+    def on(self, device: torch.device, precision: str | None) -> "Cost":
+        """As operations in the device's own floating point that take as long."""
+        if self.spec is None:
+            return self
+        asked = replace(self.spec, precision=precision or auto_precision(device, self.spec))
+        speeds = {"int8": 1.5, "fp32": 0.4} if has_bf16(device) else {"int8": 2.1}
+        speed = speeds.get(native_precision(asked, device), 1)
+        return Cost(self.download, self.picture / speed, self.question / speed, self.text / speed)
 
 
 def cost_of(
@@ -65,8 +79,10 @@ def _of_kept(spec: Extraction, weights: Tensors) -> Cost:
 
 
 def _with_prior(spec: Extraction, download: int, flop: int) -> Cost:
-    prior = prior_class(spec)
-    return Cost(download, flop / 1e9 + prior.picture_gflop, prior.question_gflop)
+    prior, gflop = prior_class(spec), flop / 1e9
+    return Cost(
+        download, gflop + prior.picture_gflop, prior.question_gflop, prior.text_share * gflop, spec
+    )
 
 
 def _resnet_gflop(architecture: str, cut: Place, size: int) -> float:

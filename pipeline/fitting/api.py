@@ -105,11 +105,8 @@ def fit(
         count = partial(count_questions, path, asked, found, pictures, skip_missing, folds)
         questions, ranks = count(), Ranks(claim_device(device))
         with locked(path):
-            work, sentences = (
-                questions * ((seeds or 1) + (folds or 0)),
-                asked.model.sentence_encoder,
-            )
-            announce(wanted, len(pictures.files), questions, work, sentences, ranks.device)
+            fits, sentences = (seeds or 1) + (folds or 0), asked.model.sentence_encoder
+            announce(wanted, pictures, questions, fits, sentences, ranks.device)
             opened, readable = dict[str, FeatureStore](), len(pictures.images)
             for encoding in wanted:
                 opened[encoding.family] = encoding.fill(ranks.device)

@@ -5,40 +5,65 @@ from collections.abc import Collection, Mapping
 
 import torch
 
+from pipeline.data.pictures import Folders
 from pipeline.encoders.checkpoint import WEIGHTS
 from pipeline.encoders.defaults import DEFAULT_SOURCES
 from pipeline.fitting.stores import Encoding
-from pipeline.system.console import human_bytes, say
+from pipeline.pictures.sources import file_stamp
+from pipeline.system.console import counted, human_bytes, say
 from pipeline.system.devices import has_bf16
 from pipeline.text.sentences import sentence_checkpoint
 
-# Operations in GFLOP, and the share of a matrix product's rate that the whole command reaches.
-TRAINED_QUESTION, EFFICIENCY = 4.0, 0.8
+# The shares of a large matrix product's rate that encoders and training reach.
+EFFICIENCY, TRAINING_EFFICIENCY = 0.8, 0.15
+TRAINED_QUESTION, READ_QUESTION = (
+    0.45,
+    0.5,
+)  # GFLOP: in all members' epochs; by the sentence encoder
+# Seconds of one core. Steps have many small operations, which no faster product helps.
+START, TRAINING_START, QUESTION_STEPS, DECODED_BYTE = 9.0, 8.0, 4e-3, 2.5e-8
+MOST_WORKERS = 6
 
 
 def announce(
     wanted: Collection[Encoding],
-    pictures: int,
+    pictures: Folders,
     questions: int,
-    trained: int,
+    fits: int,
     sentences: str,
     device: torch.device,
 ) -> None:
-    """`trained` counts each question once more for each fold."""
-    downloads, work = {}, TRAINED_QUESTION * min(trained, 20_000 + trained // 4) * len(wanted)
+    """`fits` counts each seed and fold."""
+    downloads, count, cores = {}, len(pictures.files), torch.get_num_threads()
+    peak, work, seconds = _gflops(device), questions * READ_QUESTION, 0.0
     for encoding in wanted:
-        if (lacking := pictures - encoding.stored()) > 0:
-            cost = encoding.cost()
+        if (lacking := count - encoding.stored()) > 0:
+            cost = encoding.cost(device)
             downloads[encoding.weights or DEFAULT_SOURCES[encoding.family]] = cost.download
-            work += lacking * cost.picture + questions * cost.question
+            texts = 8 * questions**0.5  # about so many common words and answers
+            work += lacking * cost.picture + questions * cost.question + texts * cost.text
+            seconds += START + DECODED_BYTE * _bytes_of(pictures) * lacking / count / cores
     downloads[sentences] = sentence_checkpoint(sentences).download_bytes(WEIGHTS)
-    minutes = work / (EFFICIENCY * _gflops(device)) / 60
-    duration = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{max(2, round(minutes))} minutes"
+    trained = min(questions, 20_000 + questions / 2)  # large sets need fewer epochs
+    steps = TRAINING_START + QUESTION_STEPS * trained / min(cores, MOST_WORKERS)
+    steps += TRAINED_QUESTION * trained / (TRAINING_EFFICIENCY * peak)
+    seconds += work / (EFFICIENCY * peak) + steps * fits * len(wanted)
     say(
-        f"Fitting {questions:,} questions and {pictures:,} pictures on {device}. "
-        f"{_downloads(downloads)} It should take {'about' if minutes >= 2 else 'under'} {duration}"
-        ", downloads aside. If it is stopped, the same command continues."
+        f"Fitting {counted(questions, 'question')} and {counted(count, 'picture')} on {device}. "
+        f"{_downloads(downloads)} It should take about {_duration(seconds)}, downloads aside. If "
+        "it is stopped, the same command continues."
     )
+
+
+def _bytes_of(pictures: Folders) -> int:
+    stamps = map(file_stamp, {source.path for source in pictures.files.values()})
+    return sum(int(stamp.partition(":")[0]) for stamp in stamps if stamp)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{round(seconds, -1):.0f} seconds"
+    return f"{seconds / 3600:.1f} hours" if seconds > 5400 else f"{seconds / 60:.0f} minutes"
 
 
 def _downloads(sizes: Mapping[str, int]) -> str:

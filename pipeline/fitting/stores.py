@@ -149,8 +149,9 @@ class Encoding:
             return store
         raise AssertionError("`paths` has no end")
 
-    def cost(self) -> Cost:
-        return cost_of(next(self.paths()), self._backbone, self.weights, self._like)
+    def cost(self, device: torch.device) -> Cost:
+        cost = cost_of(next(self.paths()), self._backbone, self.weights, self._like)
+        return cost.on(device, self.precision)
 
     @property
     def _backbone(self) -> str | None:

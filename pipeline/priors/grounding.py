@@ -31,7 +31,7 @@ def text_vectors(texts: Sequence[str], lexicon: Lexicon, tower: Reader) -> tuple
         x, y = normalize(lexicon.sentences(given).float()), read - read.mean(0)
         x, others = (x - x[: len(y)].mean(0)).tensor_split([len(y)])
         weights = torch.linalg.solve(x.T @ x + RIDGE * torch.eye(x.shape[1]), x.T @ y)
-        vectors[rare] = normalize(others @ weights + read.mean(0))
+        vectors[rare] = normalize(others @ weights + read.mean(0)).half().float()  # as cached ones
     return vectors, read
 
 

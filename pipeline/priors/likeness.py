@@ -33,6 +33,7 @@ class LikenessPrior(Prior):
     """How like each answer the whole picture is, and its best places are."""
 
     trust = (0.35, 0.35)
+    picture_gflop, text_share = 2.0, 0.3
 
     @cached_property
     def _head(self) -> Accelerated:
@@ -58,7 +59,7 @@ class LikenessPrior(Prior):
             state["texts"] = tower(answers)
         else:
             vectors, common = text_vectors([*answers, *lexicon.words], lexicon, tower)
-            state["texts"], words = (x.half().float() for x in vectors.tensor_split([len(answers)]))
+            state["texts"], words = (x.clone() for x in vectors.tensor_split([len(answers)]))
             state["basis"], state["usual_text"] = basis_of(common), common.mean(0)
             state["words"] = functional.pad(self._grounded(words), (0, 0, 1, 0)).half()
         sample = self._filled(training, folders).get(sorted(map(key_of, training.keys))[:SAMPLE])

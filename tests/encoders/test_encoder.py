@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +14,7 @@ from safetensors.torch import save_file
 from pipeline import FeatureStore
 from pipeline.encoders import encoder
 from pipeline.encoders.accelerate import convolution
-from pipeline.encoders.encoder import Encoder, native_precision
+from pipeline.encoders.encoder import Encoder, auto_precision, native_precision
 from pipeline.encoders.resnet import int8
 from pipeline.encoders.resnet.weights import load_weights
 from pipeline.encoders.spec import mismatch
@@ -49,11 +52,38 @@ def test_older_pixel_rules_match_unless_a_picture_would_differ(store):
 
 def test_a_store_begun_on_a_gpu_is_continued_in_what_is_native(store, monkeypatch):
     monkeypatch.setattr(encoder, "has_bf16", lambda device: False)
-    assert [native_precision(name, CPU) for name in ("fp16", "bf16")] == ["fp32", "fp32"]
+
+    def native(*names):
+        return [native_precision(structs.replace(store.identity, precision=n), CPU) for n in names]
+
+    assert native("fp16", "bf16") == ["fp32", "fp32"]
     begun = Encoder(structs.replace(store.identity, precision="fp16"), store.weights(), CPU)
     assert begun(pixels_of(picture(0), begun.spec)[None]).dtype == torch.float32
     monkeypatch.setattr(encoder, "has_bf16", lambda device: True)
-    assert [native_precision(name, CPU) for name in ("fp16", "fp32")] == ["bf16", "fp32"]
+    assert native("fp16", "fp32") == ["bf16", "fp32"]
+
+
+def test_int8_is_the_default_only_where_it_is_faster_and_as_accurate(
+    store, monkeypatch
+):
+    siglip = structs.replace(store.identity, family="transformers", backbone="siglip", channels=768)
+    others = (structs.replace(siglip, channels=1152), structs.replace(siglip, backbone="vit"))
+    quick, gpu = structs.replace(siglip, precision="int8"), torch.device("cuda")
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    assert auto_precision(CPU, siglip) == "int8"
+    assert all(auto_precision(CPU, spec) != "int8" for spec in (store.identity, *others))
+    assert not mismatch(quick, siglip) and not mismatch(siglip, quick)
+    monkeypatch.setattr(encoder, "has_bf16", lambda device: False)
+    assert (auto_precision(gpu, siglip), native_precision(quick, gpu)) == ("fp16", "fp16")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")  # a Mac
+    assert (auto_precision(CPU, siglip), native_precision(quick, CPU)) == ("fp32", "fp32")
+
+
+def test_a_processor_that_is_held_to_avx2_never_emulates_bfloat16():
+    code = "import torch, pipeline.system.devices as d; exit(d.has_bf16(torch.device('cpu')))"
+    held = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    assert subprocess.run([sys.executable, "-c", code], env=held, check=False).returncode == 0
 
 
 @pytest.mark.parametrize("fault", ["missing", "wrong"])

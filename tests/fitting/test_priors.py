@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from msgspec import structs
 from torch.nn.functional import adaptive_avg_pool2d, normalize
 from torch.testing import assert_close
 
@@ -13,13 +14,14 @@ from pipeline.inference.evaluation import evaluate_run
 from pipeline.models.catalogue import build_model
 from pipeline.models.interface import Shape
 from pipeline.priors.blip import Blip
+from pipeline.priors.grounding import Lexicon, text_vectors
 from pipeline.runs.folder import Run, open_run
 from pipeline.settings import ModelSettings
 from pipeline.training import fixed_files
 from tests.models.test_models import IMAGE_OF, QUESTIONS, batch_of
 from tests.pretrained.support import EXACT, TEXTS, original, read
 from tests.support.checkpoints import tokenizer
-from tests.support.project import SMALL, ok, settings
+from tests.support.project import SMALL, ok, relative_error, settings
 
 
 def extracted(tiny, family):
@@ -79,6 +81,7 @@ class Unrounded(dict):
         return torch.stack([self[key] for key in keys])
 
 
+CPU = torch.device("cpu")
 NEW = ["teal", "blue_square"]
 
 
@@ -124,6 +127,42 @@ def test_siglips_likenesses_are_those_of_a_slow_version(given, tiny):
     wholes, likeness = map(torch.stack, zip(*map(seen, table["image"]), strict=True))
     assert_close(batch.summary, wholes, **EXACT)
     assert_close(batch.priors, centred((likeness[:, :2] - usual) / spreads[:, None]), **EXACT)
+
+    # In the shared space, the whole picture is as like one answer against another as before.
+    places, _, _, answer_vectors = batch.grounds[:4]
+    grounded = batch.images.spread(places[:, 0]) @ answer_vectors[: -len(NEW)].T
+    expected = likeness[:, 0, : -len(NEW)] - usual[0, : -len(NEW)]
+    both = (normalize((x - x.mean(1, keepdim=True)).flatten(), dim=0) for x in (grounded, expected))
+    assert_close(*both, atol=1e-3, rtol=0)
+
+
+def test_rare_texts_are_estimated_from_their_sentence_vectors():
+    """Here the tower is a linear map of them, which the estimate must nearly recover."""
+    torch.manual_seed(0)
+    sentences, names = normalize(torch.randn(400, 6)), [str(n) for n in range(400)]
+    true, read = normalize(sentences @ torch.linalg.qr(torch.randn(9, 6))[0].T), []
+
+    def tower(texts):
+        read.extend(texts)
+        return true[[*map(int, texts)]]
+
+    lexicon = Lexicon([], names[:300], lambda texts: sentences[[*map(int, texts)]])
+    found = text_vectors(names[250:], lexicon, tower)[0]
+    assert read == names[:300] and torch.equal(found[:50], true[250:300])
+    assert_close(found[50:], true[300:], atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["siglip", "blip"])
+def test_a_prior_in_fewer_bits_stays_near_that_in_float32(given, family):
+    batch, table, *_ = given(family)
+    frozen = evaluate_run(open_run(Path("runs/default")), "val", None, None, CPU).inputs[0]
+    for precision in ("bf16", "int8"):
+        own = frozen.frozen.prior
+        spec = structs.replace(own.spec, precision=precision)
+        look = type(own)(spec, own._weights, own.state, CPU).lookup(frozen, ())
+        found = look(np.arange(len(table["image"])), NEW)
+        assert relative_error(found.summary, batch.summary) < 0.05
+        assert relative_error(found.priors, batch.priors) < 0.1
 
 
 def test_blips_chances_and_meanings_are_those_of_a_slow_version(given, tiny):
