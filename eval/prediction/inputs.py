@@ -32,7 +32,7 @@ class Table:
         self._split, self._split_values = source.split, found.split_values
         self._homes = [found.homes[found.sources.index(source)], *found.homes]
         self.path: Path | None = source.path
-        self.names = self._rows.names
+        self.names, self.has_answers = self._rows.names, "answer" in found.fields(source)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -53,7 +53,7 @@ class Table:
 class EveryPicture:
     """The same questions on each picture of a folder."""
 
-    path = None
+    path, has_answers = None, False
 
     def __init__(self, listing: Listing, questions: Sequence[str]) -> None:
         self.names, self._questions = ["image", "question"], questions

@@ -11,23 +11,27 @@ from typing import Any
 from eval.asking import loaded, typed_choices
 from eval.prediction.inputs import EveryPicture, Table
 from eval.prediction.journal import Journal, Task, journal_for
+from pipeline.data import provenance
 from pipeline.data.options import DataOptions
 from pipeline.data.pictures import Folders
+from pipeline.data.sketch import pack_warnings
 from pipeline.errors import PipelineError
 from pipeline.inference.arguments import checked
 from pipeline.inference.predictor import TrainedRun
 from pipeline.inference.replies import Outcome, count_note, count_unfamiliar
 from pipeline.pictures.decoding import Job
-from pipeline.pictures.sources import file_stamp
+from pipeline.pictures.sources import file_stamp, read_all
+from pipeline.runs.folder import Run, SavedModel
 from pipeline.runs.manifest import encode
 from pipeline.scoring import writers
 from pipeline.system.console import Progress, say
-from pipeline.system.hashes import json_hash
+from pipeline.system.hashes import content_key, json_hash
 from pipeline.system.outputs import check_output, writing
 from pipeline.system.tensors import quick_hash
 
 SUBJECT = "predictions"
 FAILURES_SHOWN, DIGITS = 5, 6
+SAMPLED = 1000  # pictures, at most, are read twice to learn whether they were trained on
 
 
 def predict_table(
@@ -63,13 +67,20 @@ def predict_table(
             say(f"Continuing: {kept:,} of {len(rows):,} rows were answered before.")
         files = list(pictures.files.items())
         jobs = [Job(*files[number]) for number in numbers]
+        warnings = _trained_on(model, jobs) if rows.has_answers else []
         _answer(model, journal, jobs, count)
         check_output(output, SUBJECT)  # hours may have passed
         with writing(output, SUBJECT) as scratch:
             table = writers.Content(names, lambda: _records(rows, journal, cells), source)
             writers.write(scratch, output, table)
         counts = _counts(journal, min_confidence)
-        return counts | {"calibrated": model.calibrated, "output": str(output)}
+        for warning in warnings:
+            say(f"WARNING: {warning}")
+        return counts | {
+            "calibrated": model.calibrated,
+            "output": str(output),
+            "warnings": warnings,
+        }
 
 
 def _check_output(output: Path, source: Path | None) -> None:
@@ -79,6 +90,25 @@ def _check_output(output: Path, source: Path | None) -> None:
         )
     check_output(output, SUBJECT)
     writers.check_name(output)
+
+
+def _trained_on(model: TrainedRun, jobs: Sequence[Job]) -> list[str]:
+    """A table with answers may be scored next. `fit`'s model has learnt from its val too."""
+    saved: SavedModel[Any] = model.saved
+    sample: dict[str, Any] = {job.name: job.source for job in jobs[:: 1 + len(jobs) // SAMPLED]}
+    keys = [
+        key for key in read_all(sample, content_key, "Comparing").values() if isinstance(key, str)
+    ]
+    if not isinstance(saved.first, Run):
+        return pack_warnings(saved, "the table", keys)
+    seen = provenance.trained_on(saved)
+    if "images" not in seen or not (count := int(provenance.among(keys, seen["images"]).sum())):
+        return []
+    return [
+        f"{saved.path} was TRAINED ON {count:,} of the {len(keys):,} pictures that were checked, "
+        "so a score of these answers is too high for new pictures. For held-out answers to val, "
+        "use `pipeline eval --split val --details FILE`."
+    ]
 
 
 def _fingerprint(model: TrainedRun) -> str:

@@ -245,3 +245,9 @@ def test_pictures_may_lie_in_several_folders():
     assert [row["prediction"] for row in read_rows("out.jsonl")] == ["green", "blue"]
     assert ok(*EVERY, "--images", "more", "--output", "all.csv")["predicted"] == 25
     assert read_rows("all.csv")[-1]["image"] == "more/new.png"
+
+
+def test_rows_with_answers_about_training_pictures_are_warned_of():
+    command = ("predict", "--images", "images", "--output", "out.csv", "--data")
+    assert "TRAINED ON 15 of the 15" in ok(*command, "train.csv")["warnings"][0]
+    assert ok(*command, "test.csv")["warnings"] == []
