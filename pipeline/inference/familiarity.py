@@ -32,7 +32,8 @@ MOST_PICTURES, MOST_QUESTIONS, TOGETHER, FOLDS = 1024, 4096, 32, 5
 MOST_AXES, VECTORS_PER_AXIS, MOST_LEVERAGE = 128, 8, 0.5
 PICTURE_QUANTILE, QUESTION_QUANTILE = 0.98, 0.975
 SMALL = 5  # a sample of this size has its limit doubled
-PICTURE_MARGIN = 0.003  # about the most that int8 moves a distance, with either SigLIP
+PICTURE_MARGIN = 0.004  # int8 moves a distance by up to 0.0035, with either SigLIP
+ALIKE_MARGIN = 0.1  # over their number: a few near twins show little of how the next may vary
 QUESTION_MARGIN, TEMPLATES = (
     0.4,
     12,
@@ -117,7 +118,8 @@ def _learn_pictures(asked: Questions) -> Tensors:
     keys = sorted(asked.keys)[:MOST_PICTURES]  # hashes, so this is a random sample
     vectors, each = torch.cat([*_pictures(asked.source, keys)]), torch.arange(len(keys))
     gaussian, held = _cross_validated(vectors, each, each % FOLDS)
-    return gaussian | {"limit": _limit(held, PICTURE_QUANTILE) + PICTURE_MARGIN}
+    margin = PICTURE_MARGIN + ALIKE_MARGIN / len(keys)
+    return gaussian | {"limit": _limit(held, PICTURE_QUANTILE) + margin}
 
 
 def _learn_questions(

@@ -11,7 +11,7 @@ from PIL import Image
 
 import pipeline
 from pipeline.inference.evaluation import evaluate_run
-from pipeline.runs.folder import open_run
+from pipeline.runs.folder import FAMILIARITY, open_run
 from pipeline.scoring.writers import WRITERS
 from tests.support.kinds import KINDS, train_kind
 from tests.support.project import COLORS, ok, write_project
@@ -71,6 +71,9 @@ def idle_tensors(done):
 
 def check_agreement(run, rows, bound, formats):
     """Return the run's evaluation, from its store, which all else is compared with."""
+    # These rows are meant to be unlike the training ones, which would blank their confidences.
+    # test_unfamiliar.py checks that all ways agree on that.
+    Path(run, FAMILIARITY).unlink()
     done = evaluate_run(open_run(run), "test", None, None, torch.device("cpu"))
     explained = done.model.explain_rows(done.inputs, np.arange(len(rows)), 5)
     expected = [pytest.approx(p, abs=bound) for p in probabilities(e.answers for e in explained)]
