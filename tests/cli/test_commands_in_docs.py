@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import click
@@ -15,13 +16,14 @@ from pipeline.cli.demo.data import write_data
 from pipeline.cli.group import main
 from pipeline.encoders.defaults import BLIP, DEFAULT_SOURCES, SIGLIP
 from tests.support.project import TINY, invoke, ok, settings
+from tests.support.tables import read_rows
 
 ROOT = Path(__file__).parents[2]
 # These never end, or need a server or others' features. Other tests run their like.
 ONLY_PARSED = re.compile(r"pipeline serve|s3://|tcp://|--workers|obj36|\.h5|--split submission")
 RESNET = (*TINY, "--stage", 3)
 QUICK = settings(epochs=1)
-WALKTHROUGH = ROOT / "docs/walkthrough.md"
+WALKTHROUGH, RESEARCH = ROOT / "docs/walkthrough.md", ROOT / "docs/research.md"
 
 
 def commands_on(page):
@@ -34,7 +36,10 @@ def commands_on(page):
 
 
 def blocks():
-    for page in [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {WALKTHROUGH})]:
+    for page in [
+        ROOT / "README.md",
+        *sorted(set(ROOT.glob("docs/*.md")) - {WALKTHROUGH, RESEARCH}),
+    ]:
         for number, lines in enumerate(commands_on(page)):
             if lines:
                 yield pytest.param(page, lines, id=f"{page.stem}-{number + 1}")
@@ -109,6 +114,26 @@ def test_the_walkthrough_runs_from_top_to_bottom(tiny, monkeypatch):
     assert Path("model.vqa").exists()
 
 
+def test_the_study_runs_from_top_to_bottom(project, tiny):
+    """On tinted pictures in SLAKE's layout."""
+    for part, split in (("train", "train"), ("validate", "val"), ("test", "test")):
+        rows = [
+            row
+            | {"img_name": row["image"], "q_lang": "en", "location": "", "modality": "CT"}
+            | {"answer_type": "CLOSED" if row["answer"] in ("yes", "no") else "OPEN"}
+            for row in read_rows(f"{split}.csv")
+        ]
+        Path(f"{part}.json").write_text(json.dumps(rows))
+    script = runpy.run_path(str(ROOT / "examples/slake_in_two_batches.py"))
+    script["write"](Path(), Path("images"), Path("study"))
+    with chdir("study"):
+        save_files_shown(RESEARCH)
+        said = run([line for lines in commands_on(RESEARCH) for line in lines], tiny)
+        assert len(read_rows("errors.xlsx")) == 9
+    assert re.findall(r"Extracting (\d+) images", said) == ["16", "8"]
+    assert all(text in said for text in ("merged by spellings.csv", "3 seeds", "By modality"))
+
+
 @pytest.mark.parametrize(("page", "lines"), [*blocks()])
 def test_a_block_runs_as_it_is_written(page, lines, request, tiny):
     save_files_shown(page)
@@ -133,7 +158,8 @@ def test_a_block_runs_as_it_is_written(page, lines, request, tiny):
 
 
 def run(lines, tiny):
-    pretrained = re.search("siglip|glimpses", " ".join(lines))
+    """Return all that they printed."""
+    pretrained, said = re.search("siglip|glimpses", " ".join(lines)), ""
     for line in lines:
         _, *words = shlex.split(line, comments=True)
         if ONLY_PARSED.search(line) or "attention2" in words:  # whose networks are the papers'
@@ -145,3 +171,5 @@ def run(lines, tiny):
             shutil.rmtree("runs", ignore_errors=True)
         result = invoke(*words, *shrunk(words, tiny, pretrained))
         assert result.exit_code == 0, f"{line}\n{result.stderr}"
+        said += result.output
+    return said
