@@ -63,9 +63,7 @@ def test_a_store_begun_on_a_gpu_is_continued_in_what_is_native(store, monkeypatc
     assert native("fp16", "fp32") == ["bf16", "fp32"]
 
 
-def test_int8_is_the_default_only_where_it_is_faster_and_as_accurate(
-    store, monkeypatch
-):
+def test_int8_is_the_default_only_where_it_is_faster_and_as_accurate(store, monkeypatch):
     siglip = structs.replace(store.identity, family="transformers", backbone="siglip", channels=768)
     others = (structs.replace(siglip, channels=1152), structs.replace(siglip, backbone="vit"))
     quick, gpu = structs.replace(siglip, precision="int8"), torch.device("cuda")
