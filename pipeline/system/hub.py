@@ -39,7 +39,7 @@ class Repository:
             if path := self.cached(name):
                 self.commit = path.parents[name.count("/")].name
                 return 0
-            if self._failure and name not in self._absent and self._look_up(name) is None:
+            if self._failure and not self._is_absent(name):
                 raise self._failure
             return size
 
@@ -62,6 +62,17 @@ class Repository:
         from huggingface_hub import try_to_load_from_cache
 
         return try_to_load_from_cache(self._id, name, revision=self.commit or self._revision)
+
+    def _is_absent(self, name: str) -> bool:
+        """`hf download` leaves no marks, but a list of the revision's files."""
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        if name in self._absent or self._look_up(name) is not None:
+            return True
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            listed = get_cached_repo_tree(self._id, revision=self.commit or self._revision)
+            return all(file.path != name for file in listed)
+        return False
 
     def _ask(self, name: str) -> int | None:
         from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url

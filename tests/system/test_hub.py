@@ -1,6 +1,7 @@
 """Checkpoints on the Hub, and its refusals, from a mock on loopback."""
 
 import hashlib
+import json
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -100,6 +101,19 @@ def test_without_the_hub_the_cache_serves(hub, make):
     make(Path("hub", OLD))
     online, hub.failing = identity("a.zarr"), 503
     assert identity("b.zarr") == online
+
+
+def test_what_the_hubs_own_client_downloaded_serves_offline(hub):
+    """It records which files there are, and not which are absent."""
+    online, cache = identity("a.zarr"), Path("cache/models--owner--model")
+    shutil.rmtree(cache / ".no_exist")
+    files = {file.name: {"size": 1, "blob_id": OLD} for file in Path("hub", OLD).iterdir()}
+    (cache / "trees").mkdir()
+    (cache / f"trees/{OLD}.json").write_text(json.dumps({"format_version": 1, "files": files}))
+    hub.failing = 503
+    assert identity("b.zarr") == online
+    (cache / f"snapshots/{OLD}/preprocessor_config.json").unlink()
+    assert "Cannot download preprocessor_config.json" in refused(*extract("c.zarr"))
 
 
 def test_a_lost_connection_does_not_pass_for_a_missing_file(hub):
