@@ -24,6 +24,14 @@ settings.load_profile("quick")
 MAY_BE_SKIPPED = ("needs ../shared", "needs a GPU", "needs VNNI")
 
 
+# These have few tests that take long. Started last, they would leave the other cores idle.
+FIRST = ("test_devices.py", "test_demo.py", "test_scenes.py", "test_sequences.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in FIRST)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
@@ -45,6 +53,13 @@ def shared():
 def interruptible():
     """A shell starts background jobs with Ctrl-C ignored, and some tests send it."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
+        yield
 
 
 @pytest.fixture

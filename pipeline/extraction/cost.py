@@ -80,9 +80,9 @@ def _of_kept(spec: Extraction, weights: Tensors) -> Cost:
 
 def _with_prior(spec: Extraction, download: int, flop: int) -> Cost:
     prior, gflop = prior_class(spec), flop / 1e9
-    return Cost(
-        download, gflop + prior.picture_gflop, prior.question_gflop, prior.text_share * gflop, spec
-    )
+    shares = (1 + prior.picture_share, prior.question_share, prior.text_share)
+    picture, question, text = (share * gflop for share in shares)
+    return Cost(download, picture, question, text, spec)
 
 
 def _resnet_gflop(architecture: str, cut: Place, size: int) -> float:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection, Mapping
+from functools import cache
 
 import torch
 
@@ -71,6 +72,7 @@ def _downloads(sizes: Mapping[str, int]) -> str:
     return f"To download, once: {', '.join(named)}." if named else "There is nothing to download."
 
 
+@cache
 def _gflops(device: torch.device) -> float:
     x, best = torch.ones(768, 768, device=device), 0.0
     x = x.bfloat16() if has_bf16(device) else x

@@ -30,7 +30,7 @@ class AnswerPrior(Prior):
     """BLIP's: whether its own answer starts as each of ours does, and whether it means the like."""
 
     trust = (0.5, 0.3)
-    picture_gflop, question_gflop = 16.0, 4.0
+    picture_share, question_share = 0.15, 0.04
 
     @staticmethod
     def warnings(paths: Iterable[str], official: bool) -> list[str]:

@@ -51,8 +51,8 @@ class Prior:
     """`state` is what a run keeps: all that depends on its answers or its training pictures."""
 
     trust: tuple[float, ...]
-    picture_gflop = question_gflop = 0.0  # beyond the features
-    text_share = 0.0  # what a word or an answer costs, as a share of a picture
+    # What each costs, as a share of a picture's features. A text is a word or an answer.
+    picture_share = question_share = text_share = 0.0
 
     def __init__(
         self,

@@ -33,7 +33,7 @@ class LikenessPrior(Prior):
     """How like each answer the whole picture is, and its best places are."""
 
     trust = (0.35, 0.35)
-    picture_gflop, text_share = 2.0, 0.3
+    picture_share, text_share = 0.06, 0.3
 
     @cached_property
     def _head(self) -> Accelerated:

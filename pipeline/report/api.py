@@ -102,7 +102,7 @@ def write_report(
         "runs": analysis.compare(evaluations, groups),
         "warnings": [warning for each in evaluations for warning in each.warnings],
     }
-    has_blip = any(prior_class(m.manifest.identity).question_gflop for m in done.run.members)
+    has_blip = any(prior_class(m.manifest.identity).question_share for m in done.run.members)
     result["advice"] = words.advice(result["gain"], bool(done.run.question_only), has_blip)
     result |= words.methods(result, done)
     confusions = analysis.confusions(done)

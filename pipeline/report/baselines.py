@@ -84,7 +84,7 @@ def _with_other_images(done: Answered) -> dict[str, Any]:
     other = np.empty_like(order)
     other[order] = np.roll(order, 1)  # one cycle, so no image keeps its own questions
     rows: NDArray = np.arange(len(done.split))
-    if any(prior_class(m.manifest.identity).question_gflop for m in done.run.members):
+    if any(prior_class(m.manifest.identity).question_share for m in done.run.members):
         rows = np.sort(random.permutation(rows)[:BLIP_SAMPLE])
     located = done.located.take(rows)
     swapped = replace(images, of_question=other[images.of_question]).take(rows)

@@ -96,9 +96,9 @@ def check_answering(run, used, features=()):
     """Every interface runs on the device, and says what the CPU says."""
     assert used == {DEVICE}
     model, picture = ("--run", run), Path("images/3.png")
-    scored = ok("eval", *model, *features, *ON_DEVICE)
+    scored = ok("eval", *model, *features, "--split", "test", *ON_DEVICE)
     ok("pack", *model, "--output", "model.vqa", *ON_DEVICE)
-    packed = ("--run", "model.vqa", "--trust-code", "--images", "images", "--data", "val.csv")
+    packed = ("--run", "model.vqa", "--trust-code", "--images", "images", "--data", "test.csv")
     assert ok("eval", *packed, *ON_DEVICE)["overall"] == scored["overall"]
     ok("predict", *packed, "--output", "out.json", *ON_DEVICE)
     rows = json.loads(Path("out.json").read_text())

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 COMMANDS = Path(__file__).with_name("commands.py")
+# Both pretend devices catch a tensor on the wrong one. These add no code that only CUDA runs.
+NOT_TWICE = "not (test_train and (clip or dinov2 or summary or own or only or resnet))"
 
 
 def real(name, available):
@@ -25,8 +27,9 @@ def real(name, available):
     ],
 )
 def test_every_command_on_every_kind_of_model(device, tmp_path):
+    chosen = ("-k", NOT_TWICE if device == "pretend-cuda" else "", "--basetemp", tmp_path / "inner")
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", COMMANDS, "--basetemp", tmp_path / "inner"],
+        [sys.executable, "-m", "pytest", "-q", COMMANDS, *chosen],
         cwd=COMMANDS.parents[2],
         env=os.environ | {"TEST_DEVICE": device},
         capture_output=True,

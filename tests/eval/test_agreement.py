@@ -23,7 +23,7 @@ from tests.support.tables import read_rows
 BOUNDS = {"fp32": 1e-4, "auto": 2e-3}
 QUESTIONS = {
     "What color is it?": [],
-    "Is this picture mostly red?": [],
+    "Is this picture mostly red or blue?": [],
     "Name the tint, left of the zebra": [],  # with words that were never trained
     "Name the tint": ["red", "teal", "blue"],  # and such a choice
 }
@@ -62,6 +62,8 @@ def idle_tensors(done):
     same, idle = [pytest.approx(row, rel=1e-4) for row in answers()], []
     for model in done.model.ensemble.members:
         for name, tensor in model.state_dict().items():
+            if name == "untrained":  # no answer is, here. test_held_out.py has some
+                continue
             kept = tensor.clone()
             tensor.zero_()
             idle += [name] * (answers() == same)

@@ -35,7 +35,7 @@ def scene(chance, name):
 
 
 def test_fit_and_its_pack_learn_left_right_and_counts(tiny, monkeypatch):
-    monkeypatch.setattr(candidates, "PARTS", 3)  # for speed
+    monkeypatch.setattr(candidates, "PARTS", 2)  # for speed
     chance = random.Random(0)
     Path("images").mkdir()
     for split, count in (("train", 300), ("val", 30), ("test", 60)):

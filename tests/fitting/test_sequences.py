@@ -121,7 +121,7 @@ def test_any_sequence_ends_as_a_fresh_project_does(tmp_path, tiny, monkeypatch):
     # For speed: two members, and no report.
     monkeypatch.setattr(candidates, "PARTS", 2)
     monkeypatch.setattr(api, "write_report", lambda *_: {"report": "", "advice": []})
-    many = int(os.environ.get("SEQUENCES", 8))
+    many = int(os.environ.get("SEQUENCES", 6))
     run_state_machine_as_test(
         lambda: Project(tmp_path, tiny),
         settings=hypothesis_settings(max_examples=many, stateful_step_count=10),

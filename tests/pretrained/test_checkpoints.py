@@ -250,7 +250,7 @@ def test_a_network_that_overflows_float16_goes_on_in_another_format(copy, monkey
     )
     spec, vision, _ = read(folder)
     expected = features(spec, vision, pictures())
-    monkeypatch.setattr("pipeline.encoders.encoder.native_precision", lambda asked, _: asked)
+    monkeypatch.setattr("pipeline.encoders.encoder.native_precision", lambda s, _: s.precision)
     assert (features(spec, vision, pictures(), "fp16") - expected).norm() < 0.02 * expected.norm()
 
 

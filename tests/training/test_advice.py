@@ -38,7 +38,8 @@ def test_runs_are_compared_whatever_the_ids_and_order_of_their_questions(trained
     first, second = ok("report", "runs/default", "b", "--skip-baseline")["runs"]
     assert (second["overall"], second["difference"]["high"]) == (first["overall"], 0)
     Path("other.csv").write_text("\n".join(renamed[:-1]))
-    assert "'What color is it?'" in refused("report", "runs/default", "b")
+    compared = ok("report", "runs/default", "b", "--skip-baseline")  # on the first run's questions
+    assert (compared["questions"], compared["runs"][1]["overall"]) == (18, first["overall"])
 
 
 def test_the_report_of_a_run_that_was_not_calibrated_speaks_of_no_confidence(project):

@@ -90,5 +90,5 @@ def test_unmodulated_attention_runs_once_an_image(project, monkeypatch):
 
     monkeypatch.setattr(SelfAttention, "forward", counting)
     ok(*FINETUNE, "--set", "batch_size=45", "--set", "group_size=3")
-    # Calibration, the one step and validation. Train has 45 questions, and val has 18.
-    assert seen == [15, 15, 6]
+    # Calibration, the one step, validation and the card. Train has 45 questions, and val has 18.
+    assert seen == [15, 15, 6, 6]
