@@ -4,7 +4,7 @@ SIGLIP, DINOV2, BLIP, CLIP = "siglip", "dinov2", "blip-vqa", "clip"
 NAMED = (BLIP, CLIP, DINOV2, SIGLIP)
 
 DEFAULT_SOURCES = {
-    SIGLIP: "google/siglip-base-patch16-224",
+    SIGLIP: "google/siglip2-base-patch16-224",
     DINOV2: "facebook/dinov2-base",
     BLIP: "Salesforce/blip-vqa-base",
 }

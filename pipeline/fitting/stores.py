@@ -104,6 +104,8 @@ class Encoding:
             return True
         if self._trained_on is not None:
             return not mismatch(self._trained_on, made)
+        if self.weights is None and made.weights_source != DEFAULT_SOURCES[self.family]:
+            return False  # an earlier release's default
         if self.precision not in (None, made.precision):
             return False
         if self.range or made.window == "range":

@@ -43,6 +43,12 @@ class Grouping(NamedTuple):
         """(groups, ...) to (members, ...)."""
         return per_group.index_select(0, self.owner)
 
+    def sum(self, packed: Tensor) -> Tensor:
+        """(members, units) to (groups, units)."""
+        if packed.device.type != "cpu" or not packed.requires_grad:  # a GPU adds in no fixed order
+            return self.pad(packed).sum(1)
+        return packed.new_zeros(self.groups, packed.shape[1]).index_add_(0, self.owner, packed)
+
     def mean(self, packed: Tensor) -> Tensor:
         """(members, units) to (groups, units)."""
         return self.pad(packed).sum(1) / self.pad(torch.ones_like(packed[:, :1])).sum(1)

@@ -162,8 +162,7 @@ class LightModel(Model):
         w = functional.dropout1d(
             self.words(batch.words.tokens), self.settings.word_dropout, self.training
         )
-        # index_add would sum in no fixed order on a GPU.
-        return self.sentence(batch.sentences) + batch.words.questions.pad(w).sum(1)
+        return self.sentence(batch.sentences) + batch.words.questions.sum(w)
 
     def _summary(self, batch: Batch) -> Tensor:
         if batch.summary is not None:

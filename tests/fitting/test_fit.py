@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import pipeline
+from pipeline.encoders.defaults import DEFAULT_SOURCES, SIGLIP
 from pipeline.fitting import candidates
 from pipeline.fitting.blending import blend
 from pipeline.fitting.candidates import Fitting
@@ -13,6 +14,7 @@ from pipeline.priors.blip import Blip
 from pipeline.runs.folder import BEST, Run
 from pipeline.system.prefetch import using_threads
 from pipeline.training.loop import Trainer
+from tests.support import checkpoints
 from tests.support.project import invoke, ok, refused, settings
 
 
@@ -20,6 +22,19 @@ from tests.support.project import invoke, ok, refused, settings
 def fit(project, tiny):
     small = settings(sentence_encoder=tiny["sentence_encoder"], classifier_width=32, epochs=3)
     return ("fit", "--images", "images", "--weights", tiny["siglip"], *small)
+
+
+def test_a_new_default_encoder_is_for_new_runs_only(fit, tiny, monkeypatch):
+    default = (*fit[:3], *fit[5:], "--set", "epochs=1")
+    monkeypatch.setattr(candidates, "PARTS", 2)
+    monkeypatch.setitem(DEFAULT_SOURCES, SIGLIP, str(tiny["siglip"]))
+    before = ok(*default)["overall"]
+    checkpoints.make_siglip(Path("later"), seed=1)
+    monkeypatch.setitem(DEFAULT_SOURCES, SIGLIP, "later")
+    assert ok(*default)["overall"] == before
+    assert [store.name for store in Path("runs").glob("*.zarr")] == ["siglip.zarr"]
+    ok(*default, "--run", "runs/new")
+    assert pipeline.load_run("runs/new").members[0].manifest.identity.weights_source == "later"
 
 
 def test_fit_makes_an_ordinary_run_continues_and_never_reads_tests_answers(fit, tiny, monkeypatch):

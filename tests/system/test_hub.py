@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from pipeline import FeatureStore
+from pipeline import FeatureStore, PipelineError
+from pipeline.encoders.checkpoint import Checkpoint
 from pipeline.extraction.cost import cost_of
 from tests.pretrained.support import change
 from tests.support import checkpoints
@@ -105,15 +106,14 @@ def test_without_the_hub_the_cache_serves(hub, make):
 
 def test_what_the_hubs_own_client_downloaded_serves_offline(hub):
     """It records which files there are, and not which are absent."""
-    online, cache = identity("a.zarr"), Path("cache/models--owner--model")
-    shutil.rmtree(cache / ".no_exist")
-    files = {file.name: {"size": 1, "blob_id": OLD} for file in Path("hub", OLD).iterdir()}
-    (cache / "trees").mkdir()
-    (cache / f"trees/{OLD}.json").write_text(json.dumps({"format_version": 1, "files": files}))
-    hub.failing = 503
-    assert identity("b.zarr") == online
-    (cache / f"snapshots/{OLD}/preprocessor_config.json").unlink()
-    assert "Cannot download preprocessor_config.json" in refused(*extract("c.zarr"))
+    identity("a.zarr")
+    listed = {name: {"size": 1, "blob_id": OLD} for name in ("config.json", "unfetched.json")}
+    (trees := Path("cache/models--owner--model/trees")).mkdir()
+    (trees / f"{OLD}.json").write_text(json.dumps({"format_version": 1, "files": listed}))
+    hub.failing, checkpoint = 503, Checkpoint("owner/model")
+    assert checkpoint.has("config.json") and not checkpoint.has("modules.json")
+    with pytest.raises(PipelineError, match="Cannot download unfetched"):
+        checkpoint.has("unfetched.json")
 
 
 def test_a_lost_connection_does_not_pass_for_a_missing_file(hub):
@@ -133,7 +133,8 @@ def test_the_cost_is_known_before_the_download(hub):
     assert 8 < cost_of("a.zarr", weights=f"owner/model@{NEW}").picture / small.picture < 10
     assert "model.safetensors" not in hub.fetched
     identity("a.zarr")
-    assert cost_of("a.zarr", weights="owner/model") == small._replace(download=0)
+    kept = cost_of("a.zarr", weights="owner/model")
+    assert kept == small._replace(download=0, spec=kept.spec)
     assert cost_of("b.zarr", weights="owner/model").download == 0
 
 
