@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The GPU tests and the benchmarks, for a machine that has a usual PyTorch image and no network.
 #   benchmarks/gpu.sh fetch [PYTHON]   where there is a network: fill build/wheels, for that version
-#                                      of Python, and build/hub with the networks' settings (42 MB)
+#                                      of Python, and build/hub with the networks' settings (80 MB)
 #   benchmarks/gpu.sh                  on the GPU machine: the tests, then the usual benchmarks
 #   benchmarks/gpu.sh tests            the tests alone
 #   benchmarks/gpu.sh ARGUMENTS        those benchmarks alone, with random weights

@@ -60,7 +60,7 @@ def release(bench: Bench) -> None:
     _compare(bench, seconds)
 
 
-def fit(bench: Bench, *options: str) -> None:
+def fit(bench: Bench, best: bool = False) -> None:
     """The whole of `fit` beside the checkout that --against names. Needs --data."""
     if bench.real is None or bench.originals is None:
         raise SystemExit("This needs real questions: give --data and --photos.")
@@ -68,15 +68,18 @@ def fit(bench: Bench, *options: str) -> None:
 
     def seconds(side: str) -> dict[str, float]:
         given = (*where, "--data", bench.real.resolve(), "--run", bench.fresh("fitted") / "run")
-        timed = pipeline("fit", *given, *options, checkout=sides[side])
-        return {" ".join(("fit", *options)): timed.seconds}
+        found = {"fit": pipeline("fit", *given, checkout=sides[side]).seconds}
+        if best:
+            more = pipeline("fit", *given, "--best", checkout=sides[side]).seconds
+            found["fit, and then fit --best"] = found["fit"] + more
+        return found
 
     _compare(bench, seconds)
 
 
 def best(bench: Bench) -> None:
-    """The same for `fit --best`."""
-    fit(bench, "--best")
+    """The same, and then `fit --best` on that run."""
+    fit(bench, best=True)
 
 
 def _sides(bench: Bench) -> dict[str, Path]:

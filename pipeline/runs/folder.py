@@ -31,6 +31,7 @@ OWN = FAMILIARITY, CARD = "familiarity.safetensors", "card.safetensors"
 REPEAT = "Repeat the command that trained the run to mend it."
 REFIT = "Repeat the run's `pipeline fit` command."
 RESTORE = "Restore it from a copy, or delete the run's folder and train again."
+RISEN, SPARED_EPOCHS = 1.015, 3  # a loss this far above its lowest will not come back
 
 
 class Position(msgspec.Struct):
@@ -47,8 +48,15 @@ class Position(msgspec.Struct):
         ranked = ((epoch["val_accuracy"] or 0, epoch["epoch"]) for epoch in self.history)
         return max(ranked, default=(0, 0))[1]
 
-    def finished(self, epochs: int, patience: int) -> bool:
-        """A small val's accuracy moves by luck, so its steadier loss must have stalled too."""
+    def finished(self, manifest: Manifest) -> bool:
+        recipe = manifest.recipe
+        return self.has_stalled(recipe.epochs, recipe.patience, manifest.division.parts > 0)
+
+    def has_stalled(self, epochs: int, patience: int, is_member: bool = False) -> bool:
+        """A small val's accuracy moves by luck, so its steadier loss must have stalled too.
+
+        A member of `fit` is averaged with others, so it need not wait as long for a lucky epoch.
+        """
         done = len(self.history)
         scores = [epoch["val_accuracy"] for epoch in self.history]
         if done >= epochs or not patience or not scores or scores[0] is None:
@@ -58,7 +66,9 @@ class Position(msgspec.Struct):
             loss = epoch.get("val_loss")
             if loss is not None and (lowest is None or loss < 0.99 * lowest - 0.002):
                 progress, lowest = max(progress, epoch["epoch"]), loss
-        return done - progress >= patience
+        losses = [epoch.get("val_loss") or 0 for epoch in self.history]
+        overfits = is_member and done > progress and losses[-1] > RISEN * min(losses)
+        return done - progress + SPARED_EPOCHS * overfits >= patience
 
 
 class Saved(Protocol):
@@ -140,8 +150,7 @@ class Run:
         return epochs
 
     def is_finished(self) -> bool:
-        recipe = self.manifest.recipe
-        return Position(self.history()).finished(recipe.epochs, recipe.patience)
+        return Position(self.history()).finished(self.manifest)
 
 
 Member = TypeVar("Member", bound=Saved, covariant=True)

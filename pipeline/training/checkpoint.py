@@ -66,7 +66,7 @@ class State:
                 say(f"The weights in {run.path} are missing or damaged, so training starts over.")
             return None
         self.position, self._best = Position(run.history()), best
-        if not self.position.finished(recipe.epochs, recipe.patience):
+        if not self.position.finished(run.manifest):
             raise PipelineError(
                 f"{run.path / LAST} is missing or damaged, so the run cannot continue. Its best "
                 f"weights still answer. To start over, delete {run.path / BEST} too."

@@ -90,7 +90,7 @@ class Trainer:
         recipe, position = self.recipe, self.state.position
         if self.ranks.leads:
             self.state.publish()
-        if position.finished(recipe.epochs, recipe.patience):
+        if position.finished(self.run.manifest):
             say(f"{self.run.path} is already finished. More --epochs would continue it.")
             return position
         announce(self.state.network, recipe, self.examples, self.targets, self.ranks.device)
@@ -99,7 +99,7 @@ class Trainer:
         self._began = time.monotonic()
         threads = threads_for(self.run.manifest.model, recipe, self.ranks.device)
         with deferred_signals() as self._caught, using_threads(threads):
-            while not position.finished(recipe.epochs, recipe.patience):
+            while not position.finished(self.run.manifest):
                 self._learn_epoch()
                 self._close_epoch()
         return position
@@ -183,7 +183,7 @@ class Trainer:
             f"{record['seconds']:.1f} s, {record['questions_per_second']:,.0f} questions/s"
         )
         due = time.monotonic() - self._saved >= min(EPOCH_SAVE_SECONDS, recipe.checkpoint_seconds)
-        if due or self._caught or position.finished(recipe.epochs, recipe.patience):
+        if due or self._caught or position.finished(self.run.manifest):
             self._save()
 
     def _validate(self) -> dict[str, Any]:

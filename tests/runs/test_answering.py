@@ -68,13 +68,16 @@ def test_a_few_right_answers_do_not_buy_certainty():
 
 def test_a_lucky_early_epoch_does_not_stop_a_run_that_still_learns():
     def history(losses):
-        scores = zip([60, 50, 52, 55], losses, strict=True)
+        scores = zip([60, 50, 52, 55], losses, strict=False)
         return [
             {"epoch": n, "val_accuracy": a, "val_loss": x} for n, (a, x) in enumerate(scores, 1)
         ]
 
-    assert not Position(history([2, 1.8, 1.6, 1.5])).finished(30, 3)
-    assert Position(history([2, 2, 1.995, 2.1])).finished(30, 3)
+    assert not Position(history([2, 1.8, 1.6, 1.5])).has_stalled(30, 3)
+    assert Position(history([2, 2, 1.995, 2.1])).has_stalled(30, 3)
+    risen = Position(history([2, 2.1]))
+    assert risen.has_stalled(30, 4, is_member=True) and not risen.has_stalled(30, 4)
+    assert not Position(history([2, 2.01])).has_stalled(30, 4, is_member=True)
 
 
 def test_a_cache_keeps_rows_and_never_returns_a_damaged_one(tmp_path):
