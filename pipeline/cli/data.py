@@ -46,6 +46,8 @@ def _as_text(result: dict[str, Any]) -> str:
             choices = f"  (of {examples(row['choices'])})" * bool(row["choices"])
             said = f"{row['image']} | {row['question']} | {examples(row['answers'], 4)}{choices}"
             lines += ["  " + "".join(c if c.isprintable() else " " for c in said)]
+    if result["merged"] is not None:
+        lines += [f"--answer-map changes {result['merged']:,} of the labels."]
     if groups := result["similar_answers"]:
         lines += ["Answers that look alike, with their counts. --answer-map can merge them:"]
         for group in groups[:SHOWN]:

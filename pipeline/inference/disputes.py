@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from pipeline.data.options import DataOptions
 from pipeline.data.selection import chosen_split
 from pipeline.errors import PipelineError
 from pipeline.inference.evaluation import Answered, evaluate_on, open_stores
+from pipeline.questions.dataset import DataSet
 from pipeline.scoring.writers import Content
 from pipeline.system.console import silenced
 
@@ -18,12 +20,21 @@ COLUMNS = ("file", "row", "image", "question", "answer", "prediction", "confiden
 Dispute = dict[str, Any]
 
 
+def file_names(data: DataSet) -> list[str]:
+    """With as many of their folders as it takes to tell first/labels.csv from later/labels.csv."""
+    paths, depth = [source.path.absolute() for source in data.sources], 1
+    while len({path.parts[-depth:] for path in paths}) < len(set(paths)):
+        depth += 1
+    return [Path(*path.parts[-depth:]).as_posix() for path in paths]
+
+
 def disputes_in(done: Answered) -> list[Dispute]:
     wrong = np.flatnonzero(done.scores == 0)
     rows = wrong[np.argsort(-done.confidence[wrong], kind="stable")[:MOST]]
+    files = file_names(done.data)
     return [
         {
-            "file": done.data.sources[record["file"]].path.name,
+            "file": files[record["file"]],
             "row": record["row"] or record["record"] + 1,
             "image": record["image_name"] or record["image"],
             "question": record["question"],

@@ -55,9 +55,8 @@ def answer_split(
         model, pictures = load_run(path, str(device), trust_code), Folders(images)
         found, located, is_own = locate_in(pictures, model, split, options)
         groups_by(found, located.split, by)  # a wrong column is refused before the long work
-        return answer_located(
-            model, found, located, is_own, pictures, features, options.skip_missing
-        )
+        skip_missing = options.skip_missing or model.saved.first.manifest.division.skip_missing
+        return answer_located(model, found, located, is_own, pictures, features, skip_missing)
     instead = " in place of --features" * bool(features)
     if path.is_file():
         raise PipelineError(
@@ -132,7 +131,6 @@ def answer_located(
     run = saved if isinstance(saved.first, Run) else None
     if run and (stores := _stores_with(located, pictures, run, features)):
         return evaluate_on(run, model, data, located, stores, is_own)
-    skip_missing |= saved.first.manifest.division.skip_missing
     located, answers, confidence, unfamiliar = _answer(model, located, pictures, skip_missing)
     overlap, warnings = cautions(run, model, located, pictures)
     if any(isinstance(member, Packed) and member.has_lost_words for member in model.members):
@@ -184,8 +182,10 @@ def _answer(
                 odd[row] = list(found.unfamiliar)
             elif skip_missing:
                 errors[found.error] = None
-            else:
+            elif isinstance(pictures, Folders):
                 raise PipelineError(f"{found.error} Mend that, or add --skip-missing.")
+            else:  # another run's store says where they were
+                raise PipelineError(f"{found.error} Name the pictures' folder with --images DIR.")
             progress.advance(1)
     if not best:
         raise PipelineError(f"No question could be answered. {examples(errors, 3)}")

@@ -1,7 +1,7 @@
 """Reading --answer-map."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,48 +10,59 @@ from pipeline.questions.answer_map import AnswerMap
 from pipeline.questions.answers import answer_class
 from pipeline.questions.cells import text_of
 from pipeline.questions.formats.batches import Reading
+from pipeline.questions.formats.files import extension, read_bytes, read_json
 from pipeline.questions.formats.records import read_batches
 from pipeline.system.files import printable
 
 # Any other header is read as one more pair, which merges nothing. These could be answers.
 HEADERS = (("old", "new"), ("wrong", "right"), ("wrong", "correct"), ("before", "after"))
+TOO_WIDE = "it has more than two cells. Remove other columns, and quote an answer that has a comma"
 FORM = "--answer-map takes a table of two columns: a spelling, and the answer that it means."
 
 
 def read_answer_map(given: Any) -> AnswerMap | None:
-    """From a file, or from a dict of spellings."""
+    """From a table, or from a dict of spellings, which may be in a JSON file."""
     if given is None or isinstance(given, AnswerMap):
         return given
-    if isinstance(given, Mapping):
-        name, pairs = "answer_map", [(text_of(key), text_of(value)) for key, value in given.items()]
-    elif isinstance(given, str | os.PathLike) and Path(given).is_file():
-        name, pairs = printable(Path(given).name), list(_pairs(Path(given)))
-    else:
-        raise PipelineError(f"There is no file {given}. {FORM}")
-    pairs, meant = [pair for pair in pairs if all(pair)], dict[str, str]()
-    if pairs and tuple(map(answer_class, pairs[0])) in HEADERS:
-        pairs.pop(0)
+    name, meant = "answer_map", dict[str, str]()
+    if not isinstance(given, Mapping):
+        if not (isinstance(given, str | os.PathLike) and Path(given).is_file()):
+            raise PipelineError(f"There is no file {given}. {FORM}")
+        name = printable((path := Path(given)).name)
+        if extension(path) == ".json" and read_bytes(path, 256).lstrip()[:1] == b"{":
+            given = read_json(path, dict)
+    pairs = _of_mapping(name, given) if isinstance(given, Mapping) else _of_table(path)
     if not pairs:
         raise PipelineError(f"{name} has no row with two cells. {FORM}")
     for spelling, answer in pairs:
-        if answer_class(first := meant.setdefault(answer_class(spelling), answer)) != answer_class(
-            answer
-        ):
+        first = meant.setdefault(answer_class(spelling), answer)
+        if answer_class(first) != answer_class(answer):
             raise PipelineError(
                 f"In {name}, '{spelling}' means both '{first}' and '{answer}'. Keep one of the "
-                "rows, with the spelling first and the answer that it means second."
+                "rows; or if the answer that is meant stands first, swap the columns."
             )
     return AnswerMap.of(name, pairs)
 
 
-def _pairs(path: Path) -> Iterator[tuple[str, str]]:
+def _of_mapping(name: str, means: Mapping[Any, Any]) -> list[tuple[str, str]]:
+    try:
+        return list(filter(all, ((text_of(key), text_of(value)) for key, value in means.items())))
+    except ValueError as error:
+        raise PipelineError(
+            f'{name}: {error}. Give each spelling its answer, as in {{"xray": "x-ray"}}.'
+        ) from None
+
+
+def _of_table(path: Path) -> list[tuple[str, str]]:
     """No field is named `group` by itself, so no row is taken for a header."""
+    pairs = []
     for batch in read_batches(path, Reading({"group": "1"}, "all", ("group",))):
         for at, number in enumerate(batch.numbers):
             try:
                 spelling, answer, *more = [*map(text_of, batch.record(at).values()), "", ""]
                 if at in batch.problems or any(more):
-                    raise ValueError(batch.problems.get(at, "it has more than two cells"))
+                    raise ValueError(batch.problems.get(at, TOO_WIDE))
             except ValueError as error:
                 raise PipelineError(f"{path}, row {number}: {error}. {FORM}") from None
-            yield spelling, answer
+            pairs += [(spelling, answer)] if spelling and answer else []
+    return pairs[1:] if pairs and tuple(map(answer_class, pairs[0])) in HEADERS else pairs

@@ -157,7 +157,11 @@ class DataSet:
             for name in self._splits_of(source):
                 files.setdefault(name, []).append(source)
         for name, sources in files.items():
-            sources = files[name] = [s for s in sources if s.forced] or sources
+            if any(source.forced for source in sources):
+                files[name] = [s for s in sources if s.forced or self._is_added(s)]
+                if passed := [s.path for s in sources if s not in files[name]]:
+                    say(f"--data {name}=PATH takes the place of the '{name}' of {examples(passed)}.")
+                continue
             if len({source.split for source in sources} - {""}) > 1:
                 raise PipelineError(
                     f"The files' names and their split columns disagree: "
@@ -165,6 +169,10 @@ class DataSet:
                     "the names, add --columns split= (with nothing after it); or remove one file."
                 )
         return files
+
+    def _is_added(self, source: QuestionFile) -> bool:
+        """Whether the user named it, and nothing gives it a split."""
+        return ("", source.path) in self.given and not (source.split or any(self.split_cells(source)))
 
     def split_cells(self, source: QuestionFile) -> list[str]:
         """The values of the file's split column."""
@@ -187,7 +195,7 @@ class DataSet:
         fallback = source.split or (
             UNSPLIT if len({s.split for s in self.sources}) == 1 else "train"
         )
-        if "split" not in self.fields(source):
+        if not any(self.split_cells(source)):
             # Beside a file that has splits, one that has none is more to train on.
             is_added = fallback == UNSPLIT and any(any(self.split_cells(s)) for s in self.sources)
             return ["train" if is_added else fallback], None
@@ -199,9 +207,7 @@ class DataSet:
         # val.csv may have been cut from a table whose column says train throughout.
         cut = len(set(labels)) == 1 and any(s.split != source.split for s in self.sources)
         by_name = source.split and (cut or not (known or "split" in self.columns))
-        if not any(cells) or (
-            by_name and self.split_values.keys().isdisjoint(map(answer_class, cells))
-        ):
+        if by_name and self.split_values.keys().isdisjoint(map(answer_class, cells)):
             return [fallback], None
         if not all(labels):
             raise PipelineError(f"{source.path}: some rows have an empty split. Fill them in.")
@@ -221,7 +227,8 @@ class DataSet:
         _check_shards(name, sources)
         parts = [self._with_answers(source, name) for source in sources]
         table, numbered = pa.concat_tables(parts), any(self._table(s)[1] for s in sources)
-        if len(parts) > 1 and (numbered := numbered or _count_again(parts, self.homes)):
+        if (numbered and len(parts) > 1) or _count_again(table, self.homes):
+            numbered = True
             table = table.set_column(0, "id", pa.array(np.arange(1, len(table) + 1)).cast("string"))
         if pc.count_distinct(table["id"]).as_py() < len(table):
             ends = list(accumulate(map(len, parts)))
@@ -302,11 +309,12 @@ class DataSet:
         return self.columns
 
 
-def _count_again(parts: Sequence[pa.Table], homes: Sequence[str]) -> bool:
-    """Whether files use the same ids for other questions. One row given twice is still refused."""
-    table = pa.concat_tables(parts)
-    ids = sum(pc.count_distinct(part["id"]).as_py() for part in parts)
-    if not pc.count_distinct(table["id"]).as_py() < ids == len(table):
+def _count_again(table: pa.Table, homes: Sequence[str]) -> bool:
+    """Whether files, or values of a split column, use the same ids for other questions.
+
+    One row given twice is still refused.
+    """
+    if pc.count_distinct(table["id"]).as_py() == len(table):
         return False
     home = np.unique(homes, return_inverse=True)[1][table["file"].to_numpy()]
     rows = table.select(["id", "image", "question"]).append_column("home", pa.array(home))

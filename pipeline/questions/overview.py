@@ -12,14 +12,22 @@ from pipeline.questions.table import Split, distinct
 
 def overview(data: DataSet, rows: int) -> dict[str, Any]:
     splits = {name: _describe(data, name, rows) for name in data.splits}
-    counts = tally(sum(map(_free_answers, map(data.read, data.splits)), Counter[str]()))
+    read = [data.read(name) for name in data.splits]
+    counts = tally(sum(map(_free_answers, read), Counter[str]()))
     return {
         "splits": splits,
         "answer_keys": data.answer_keys,
         "passed_over": data.passed_over,
         "similar_answers": [dict(group) for group in look_alikes(counts)],
         "single_answers": [answer for answer, count in counts if count == 1],
+        "merged": sum(map(_merged, read)) if data.answer_map else None,
     }
+
+
+def _merged(split: Split) -> int:
+    """How many labels its answer map changes."""
+    meant, written = (pc.list_flatten(split.table[column]) for column in ("answers", "written"))
+    return int(pc.not_equal(meant, written).to_numpy().sum())
 
 
 def _free_answers(split: Split) -> Counter[str]:

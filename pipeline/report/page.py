@@ -37,6 +37,7 @@ class Table(NamedTuple):
     def as_csv(self) -> str:
         head = [name for title in self.head for name in (BOUNDS if title == INTERVAL else [title])]
         rows = [[part for cell in row for part in _csv_cells(cell)] for row in self.rows]
+        rows = [row + [None] * (len(head) - len(row)) for row in rows]
         return _download(Content(head, lambda: iter(rows), None))
 
 

@@ -1,11 +1,14 @@
 """What a report says in sentences: what to try next, and the methods."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import examples
+from pipeline.inference.disputes import file_names
 from pipeline.inference.evaluation import Answered
+from pipeline.runs.folder import CARD
 from pipeline.runs.record import read_record, versions
 from pipeline.scoring.accuracy import scored_by
 from pipeline.scoring.intervals import RESAMPLES, seeds_in_words
@@ -31,8 +34,8 @@ def advice(gain: Mapping[str, float] | None, is_fit: bool, has_blip: bool) -> li
 
 
 def data_files(done: Answered) -> str:
-    files = done.split.table["file"].unique().to_pylist()
-    return examples([*dict.fromkeys(done.data.sources[file].path.name for file in files)], 3)
+    names = file_names(done.data)
+    return examples([names[file] for file in done.split.table["file"].unique().to_pylist()], 3)
 
 
 def methods(result: Mapping[str, Any], done: Answered) -> dict[str, Any]:
@@ -43,19 +46,18 @@ def methods(result: Mapping[str, Any], done: Answered) -> dict[str, Any]:
         dict.fromkeys(_encoder(has.identity) for has in members if has.model.image),
     )
     kind = f"“{first.model.model}” model"
-    model = (
-        f"an ensemble of {len(members)} {kind}s"
-        if len(members) > 1
-        else f"a “{first.model.model}” model"
-    )
+    model = f"an ensemble of {len(members)} {kind}s" if len(members) > 1 else f"a {kind}"
     words = f"frozen {first.model.sentence_encoder}" if first.sentence_units else "word vectors"
     seen = f"on features from {' and '.join(encoders)}" if encoders else "without the pictures"
     tuned = ", with self-attention added and trained" * bool(first.tuning)
+    card, source = json.loads(done.run.own(CARD)[1] or "{}"), "training"
+    if card:
+        source = f"{counted(card['questions'], 'question')} on {counted(card['images'], 'picture')}"
     low, high = result["interval"]
     unit = "groups" if any(done.split.table["group"].unique().to_pylist()) else "pictures"
     sentences = [
         f"We trained {model} {seen}{tuned}, reading the questions with {words}, to choose among "
-        f"{counted(len(done.model.vocabulary.answers), 'answer')} seen in training.",
+        f"{counted(len(done.model.vocabulary.answers), 'answer')} seen in {source}.",
         f"On the {counted(result['questions'], 'question')} of the split “{done.split.name}” "
         f"({counted(len(done.located.images.keys), 'picture')}), it scored "
         f"{result['overall']:.2f}% (95% interval {low:.2f} to {high:.2f}) by {scored_by(result)}.",

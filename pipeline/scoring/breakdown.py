@@ -30,9 +30,8 @@ def groups_by(data: DataSet, split: Split, columns: str | Sequence[str] | None) 
     names, records = own_cells(data, split.table) if wanted else ([], [])
     groups = {}
     for column in wanted:
-        alike = [n for n in names if n == column] or [
-            n for n in names if name_key(n) == name_key(column)
-        ]
+        # Each file may spell the name in its own way.
+        alike = sorted((n for n in names if name_key(n) == name_key(column)), key=column.__ne__)
         if not alike:
             raise PipelineError(f"--by {column}: there is no such column. {found_fields(names)}")
         spellings, rows = dict[str, str](), dict[str, list[int]]()
@@ -87,7 +86,8 @@ def by_kind(split: Split, answers: Sequence[str], units: NDArray) -> dict[str, A
 
     kinds = pc.utf8_lower(pc.utf8_trim_whitespace(split.table["answer_type"])).to_numpy()
     is_free = pc.list_value_length(split.table["choices"]).to_numpy() == 0
-    is_open = kinds == "open" if (kinds == "open").any() else is_free & ~is_closed
+    is_typed = (kinds != "") & np.isin(kinds, ("open", "closed")).any()
+    is_open = np.where(is_typed, kinds == "open", is_free & ~is_closed)
     tokens = cache(lambda code: Counter(tokenize(words[code]) or [words[code]]))
 
     @cache

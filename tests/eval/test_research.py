@@ -20,7 +20,9 @@ import pipeline
 from pipeline.data.pictures import Folders
 from pipeline.data.splits import Located
 from pipeline.encoders.encoder import Encoder
+from pipeline.inference.disputes import file_names
 from pipeline.questions.answer_map import AnswerMap
+from pipeline.questions.answer_map_file import read_answer_map
 from pipeline.questions.answers import answer_class
 from pipeline.questions.discovery import find_data
 from pipeline.questions.spellings import look_alikes
@@ -104,6 +106,51 @@ def test_a_later_file_is_trained_on_though_its_ids_repeat(project, old):
     assert "repeated" in refused("data", "--data", "own/new.csv", "--data", "own/again.csv")
 
 
+def write_asked(path, *splits):
+    """A question for each value of the split column, or one with no such column. Ids are all 1."""
+    asked = {"qid": 1, "question": "Why?", "answer": "a"}
+    rows = [asked | {"image": f"{path}{name}.png", "split": name} for name in splits]
+    write(path, rows or [asked | {"image": f"{path}.png"}])
+
+
+@pytest.mark.parametrize(
+    ("given", "sizes", "said"),
+    [
+        ("first.csv blank.csv", {"train": 2, "val": 1}, ""),
+        ("train=train.csv later.csv", {"train": 2}, ""),
+        ("own own/a.csv", {"all": 2}, ""),
+        ("first.csv train=later.csv", {"train": 1, "val": 1}, "the 'train' of first.csv"),
+        ("train.csv train=later.csv", {"train": 1, "val": 1}, "train.csv"),
+        ("train.csv later.csv", {"train": 2}, "passing over val.csv"),
+        ("train.csv later.csv val=val.csv", {"train": 2, "val": 1}, ""),
+    ],
+)
+def test_no_file_is_lost_unsaid_or_read_twice(given, sizes, said):
+    write_asked("first.csv", "train", "val")
+    write_asked("blank.csv", "")
+    for name in ("train", "val", "later", "own/a", "own/b"):
+        write_asked(f"{name}.csv")
+    result = invoke("data", *(f"--data={path}" for path in given.split()), "--json")
+    assert {n: s["questions"] for n, s in json.loads(result.stdout)["splits"].items()} == sizes
+    assert said in result.stderr
+
+
+def test_ids_may_start_again_in_the_values_that_make_one_split():
+    write_asked("all.csv", "train", "validate")
+    assert len(find_data("all.csv", splits="train=train+validate").read("train")) == 2
+
+
+def test_batches_may_spell_a_column_otherwise_and_share_a_file_name():
+    asked = {"question": "Why?", "answer": "left lung"}
+    write("first/rows.csv", [asked | {"image": "a", "Site": "A", "answer_type": "open"}])
+    write("later/rows.csv", [asked | {"image": "b", "site": "A"}])
+    write("theirs.csv", [{"question_id": n, "answer": "lung"} for n in (1, 2)])
+    files = ["first/rows.csv", "later/rows.csv"]
+    scored = pipeline.evaluate(data=files, results="theirs.csv", by="site")
+    assert scored["by"]["site"]["A"]["questions"] == scored["token_f1"]["questions"] == 2
+    assert file_names(find_data(files)) == files
+
+
 def test_a_batch_may_use_the_names_of_earlier_pictures(project):
     Path("later").mkdir()
     picture(100, COLORS["blue"]).save("later/9.png")  # images/9.png is red
@@ -175,9 +222,17 @@ def test_a_map_is_read_with_or_without_a_header(text):
     Path("map.txt").write_text(text)
     before, after = ok("data"), ok("data", "--answer-map", "map.txt")
     assert (before["similar_answers"], after["similar_answers"]) == ([{"r.e.d": 1, "red": 1}], [])
-    assert after["single_answers"] == ["old"]
+    assert (after["single_answers"], after["merged"]) == (["old"], 1)
     scored = pipeline.score({1: "red", 2: "R.E.D", 3: "old"}, "val.csv", answer_map="map.txt")
     assert (scored["overall"], scored["unmerged"], scored["answer_map"]) == (100, 33.33, "map.txt")
+
+
+def test_a_map_may_be_a_json_object():
+    Path("map.json").write_text('{"old": "new", "two": 2}')
+    assert read_answer_map("map.json").means == {"old": "new", "two": "2"}
+    Path("map.json").write_text('{"x-ray": ["xray"], "2": ["two"]}')
+    with pytest.raises(pipeline.PipelineError, match="each spelling its answer"):
+        read_answer_map("map.json")
 
 
 def test_a_map_that_is_in_doubt_is_refused():

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -66,9 +67,7 @@ def find_data(
     elif len(bare) == 1 or not given:
         found = _search(bare[0] if bare else None, also, mapping)
     else:
-        found = DataSet(
-            [source for path in bare for source in _sources(path, mapping)], given=given
-        )
+        found = _several(bare, mapping)
     if forced or len(bare) > 1:
         replaced = {source.split for source in forced}
         files = {source.path.resolve() for source in forced}
@@ -77,6 +76,9 @@ def find_data(
         ]
         used = {source.path.name for source in forced}
         passed = [name for name in found.passed_over if Path(name).name not in used]
+        passed += [
+            str(s.path) for s in found.sources if s not in kept and s.path.resolve() not in files
+        ]
         only = forced[0] if len(given) == 1 else None
         found = DataSet(kept + forced, given=given, passed_over=passed, named=only)
     recorded = isinstance(data, list | tuple) and any(
@@ -111,6 +113,17 @@ def given_paths(data: Any) -> list[tuple[str, Path]]:
             item = (assigned[1], os.path.expanduser(assigned[2])) if assigned else ("", item)  # noqa: PTH111
         pairs.append((split_name(item[0]), Path(item[1])))
     return list(dict.fromkeys(pairs))
+
+
+def _several(paths: Sequence[Path], columns: Columns) -> DataSet:
+    """Here a file stands only for itself, so the val.csv beside a train.csv is passed over."""
+    sources = {_place(s.path): s for path in paths for s in _sources(path, columns)}
+    found = DataSet(list(sources.values()))
+    if named := [s.path for s in found.sources if s.split and s.path in paths]:
+        with suppress(PipelineError):  # the user may have named the files to avoid the others
+            beside = _around(named[0], columns).sources
+            found.passed_over = [str(s.path) for s in beside if _place(s.path) not in sources]
+    return found
 
 
 def _sources(path: Path, columns: Columns) -> list[QuestionFile]:
