@@ -40,10 +40,12 @@ class DataOptions:
             except PipelineError as error:
                 errors.append(error)
             else:
-                return (
-                    replace(found, split_values=has.split_values)
-                    if has and not self.splits
-                    else found
+                if not run:
+                    return found
+                return replace(
+                    found,
+                    split_values=found.split_values or run.manifest.split_values,
+                    batches=[path for _, path in _own_data(run) if path.is_file()],
                 )
         raise errors[0]
 

@@ -1,18 +1,21 @@
 """Which questions a run is to be scored on: its own, or another file's."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from pipeline.data import provenance
 from pipeline.data.options import DataOptions
-from pipeline.data.pictures import Pictures
+from pipeline.data.pictures import Folders, Pictures
 from pipeline.data.splits import FOLD, Located, Splits
-from pipeline.errors import PipelineError
+from pipeline.errors import MissingPicturesError, PipelineError
 from pipeline.questions.choices import EARLIER
 from pipeline.questions.dataset import DataSet
 from pipeline.questions.formats.memory import are_same_rows
+from pipeline.questions.matching import is_other_file
 from pipeline.runs.folder import Run, SavedModel
 from pipeline.runs.manifest import Link
 from pipeline.system.console import say, silenced
@@ -28,7 +31,10 @@ def chosen_split(
     if data and not _is_own(run, store, found):
         if found.remembered == EARLIER:  # only its own tables are read as they then were
             found = found.read_afresh()
-        return found, Located.find(found.choose(split), store, skip_missing), False
+        located = Located.find(found.choose(split), store, skip_missing)
+        if not isinstance(store, Folders):
+            _check_no_namesakes(run, store, located)
+        return found, located, False
     division = replace(manifest.division, skip_missing=skip_missing)
     splits = Splits(found, store, manifest.recipe.splits, division)
     if not data and _has_moved(run):
@@ -41,6 +47,23 @@ def chosen_split(
     if splits.is_held_out(located.split.name):
         _check_same_pictures(run, splits, located)
     return found, located, True
+
+
+def _check_no_namesakes(run: SavedModel[Run], store: Pictures, located: Located) -> None:
+    """A new batch may use the names of the training pictures again, for its own."""
+    seen, images = provenance.trained_on(run), located.images
+    if "images" not in seen:
+        return
+    firsts = np.unique(images.of_question, return_index=True)[1]
+    rows = firsts[provenance.among(images.keys, seen["images"])[images.of_question[firsts]]]
+    asked = located.table.select(["file", "image"]).take(rows).to_pylist()
+    for row, number in zip(asked, images.of_question[rows], strict=True):
+        stored = Path(store.index[name := images.names[number]].origin, name)
+        for folder in ("", "images"):
+            own = Path(located.split.homes[row["file"]], folder, row["image"])
+            if is_other_file(stored, own):
+                problem = f"{own} is not the picture that {store.path} has under that name."
+                raise MissingPicturesError(problem, "Name their folder with --images DIR", False)
 
 
 def _check_same_pictures(run: SavedModel[Run], splits: Splits[Any], held: Located) -> None:

@@ -70,6 +70,7 @@ class DataSet:
     remembered: str | None = None  # the `answer_keys` of a run
     split_values: dict[str, str] = field(default_factory=dict)  # by --splits: each value's split
     answer_map: AnswerMap | None = None
+    batches: Sequence[Path] = ()  # a run's own files, whose pictures its store has too
     _tables: dict[QuestionFile, tuple[pa.Table, bool]] = field(default_factory=dict, init=False)
     _answered: dict[tuple[QuestionFile, str], Answered] = field(default_factory=dict, init=False)
     _decided: str | None = field(default=None, init=False)
@@ -114,7 +115,8 @@ class DataSet:
     @cached_property
     def homes(self) -> list[str]:
         """For each file, where its pictures would be: in a folder of its name, or beside it."""
-        named = (source.path.absolute().with_suffix("") for source in self.sources)
+        files = [*(source.path for source in self.sources), *self.batches]
+        named = (path.absolute().with_suffix("") for path in files)
         return [printable((path if path.is_dir() else path.parent).resolve()) for path in named]
 
     def read_afresh(self) -> "DataSet":

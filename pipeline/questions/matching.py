@@ -136,7 +136,7 @@ class ImageMatcher:
             return True
         stored = Path(self._index[name][1], name)
         beside = Path("/", *path[:-fork], *parts[-fork:])
-        if fork == 2 or _other_file(stored, Path(reference)) or _other_file(stored, beside):
+        if fork == 2 or is_other_file(stored, Path(reference)) or is_other_file(stored, beside):
             return False
         # Two paths may differ in what lies above the project, and in nothing inside it.
         return bool(ABSOLUTE.match(reference)) or ours in Path.cwd().parts
@@ -160,7 +160,7 @@ class ImageMatcher:
         folder, _, file = name.rpartition("/")
         origin = self._index[name][1]
         others = self._counterparts(origin, folder, spoken, split)
-        return any(_other_file(Path(origin, name), other / file) for other in others)
+        return any(is_other_file(Path(origin, name), other / file) for other in others)
 
     def _find_counterparts(self, origin: str, folder: str, spoken: int, split: str) -> list[Path]:
         """val/images for train/images, unless the reference itself speaks of train."""
@@ -218,7 +218,7 @@ def _coco_id(name: str) -> tuple[str, int] | None:
     return ((match[1] or "coco").lower(), int(match[2])) if match else None
 
 
-def _other_file(first: Path, second: Path) -> bool:
+def is_other_file(first: Path, second: Path) -> bool:
     """Whether both files are at hand, and differ."""
     try:
         return second.is_file() and not (

@@ -11,6 +11,7 @@ from pipeline.inference.evaluation import Answered
 from pipeline.runs.folder import CARD
 from pipeline.runs.record import read_record, versions
 from pipeline.scoring.accuracy import scored_by
+from pipeline.scoring.breakdown import FEW_UNITS
 from pipeline.scoring.intervals import RESAMPLES, seeds_in_words
 from pipeline.system.console import counted
 
@@ -78,9 +79,14 @@ def methods(result: Mapping[str, Any], done: Answered) -> dict[str, Any]:
     sentences += [
         f"An accuracy's interval is Wilson's, widened for questions that share their {unit}. "
         f"Those of differences and of folds come from {RESAMPLES:,} bootstrap resamples of whole "
-        f"{unit}, paired for differences.",
-        f"It was {'trained' if record.versions else 'scored'} with {used}.",
+        f"{unit}, paired for differences."
     ]
+    if any("by" in run for run in result["runs"]):
+        sentences += [
+            f"In cells of fewer than {FEW_UNITS} {unit}, one won and one lost question were added "
+            "before resampling."
+        ]
+    sentences += [f"It was {'trained' if record.versions else 'scored'} with {used}."]
     return {"methods": " ".join(sentences), "commands": record.commands}
 
 

@@ -21,6 +21,7 @@ from pipeline.questions.tokens import tokenize
 from pipeline.scoring.accuracy import mean_score
 from pipeline.scoring.intervals import accuracy_interval, paired_difference
 
+FEW_UNITS = 30  # pictures or groups in a cell
 Groups = dict[str, dict[str, NDArray]]  # for each column, for each of its values, the rows
 
 
@@ -65,7 +66,8 @@ def scores_by(
         }
         if reference is None:
             return found
-        return found | {"difference": paired_difference(own, reference[rows], unit)._asdict()}
+        lead = paired_difference(own, reference[rows], unit, FEW_UNITS)
+        return found | {"difference": lead._asdict()}
 
     return {column: {v: cell(rows) for v, rows in each.items()} for column, each in groups.items()}
 

@@ -23,19 +23,28 @@ class Difference(NamedTuple):
         return f"{self.mean:+.2f} [{self.low:+.2f}, {self.high:+.2f}]"
 
 
-def paired_difference(scores: NDArray, reference: NDArray, images: NDArray) -> Difference:
+def paired_difference(
+    scores: NDArray, reference: NDArray, images: NDArray, padded_below: int = 0
+) -> Difference:
     """Both hold a score from 0 to 1 for each question. Questions on one image rise and fall
-    together, so whole images are resampled."""
+    together, so whole images are resampled.
+
+    Fewer images than `padded_below` gain a won and a lost question for the interval. Otherwise
+    three wins of three would resample to a certain lead.
+    """
     _, image_of = np.unique(images, return_inverse=True)
     gaps, counts = np.bincount(image_of, 100 * (scores - reference)), np.bincount(image_of)
+    mean = float(gaps.sum() / counts.sum())
     if len(gaps) < 2:  # one picture cannot show how others would differ
-        return Difference(float(gaps.sum() / counts.sum()), -100.0, 100.0)
+        return Difference(mean, -100.0, 100.0)
+    if len(gaps) < padded_below:
+        gaps, counts = np.append(gaps, [100, -100]), np.append(counts, [1, 1])
     random = np.random.default_rng(SEED)
     draws = (
         random.integers(len(gaps), size=(AT_ONCE, len(gaps))) for _ in range(RESAMPLES // AT_ONCE)
     )
     low, high = np.percentile([gaps[d].sum(1) / counts[d].sum(1) for d in draws], [2.5, 97.5])
-    return Difference(float(gaps.sum() / counts.sum()), float(low), float(high))
+    return Difference(mean, float(low), float(high))
 
 
 def accuracy_interval(scores: NDArray, units: NDArray) -> list[float]:

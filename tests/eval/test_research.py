@@ -7,6 +7,7 @@ import json
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from zipfile import ZipFile
@@ -27,6 +28,7 @@ from pipeline.questions.answers import answer_class
 from pipeline.questions.discovery import find_data
 from pipeline.questions.spellings import look_alikes
 from pipeline.report import page
+from pipeline.scoring.breakdown import scores_by
 from pipeline.scoring.writers import WRITERS
 from tests.eval.test_reports import table_in
 from tests.support.project import COLORS, SMALL, invoke, ok, picture, refused, settings
@@ -162,10 +164,26 @@ def test_a_batch_may_use_the_names_of_earlier_pictures(project):
     assert (names[0], names[-1]) == ("images/9.png", "later/9.png")
     with pytest.raises(pipeline.PipelineError, match="ambiguous"):
         Located.find(find_data("train.csv").read("train"), pictures)
+    one = replace(find_data("later.csv"), batches=[Path("train.csv")])  # as a run of both finds it
+    assert Located.find(one.choose(), pictures).images.names == ["later/9.png"]
     shutil.move("later.csv", "images")  # now nothing says whose later/9.png is
     shutil.move("train.csv", "images")
     with pytest.raises(pipeline.PipelineError, match="ambiguous"):
         Located.find(find_data(["images/train.csv", "images/later.csv"]).read("train"), pictures)
+
+
+def test_a_batch_is_not_scored_on_training_pictures_of_the_same_names(small):
+    Path("later").mkdir()
+    picture(100, COLORS["blue"]).save("later/9.png")
+    write("later.csv", [{"image": "9.png", "question": "What color is it?", "answer": "blue"}])
+    assert "--images DIR" in refused("eval", "--data", "later.csv")
+    assert ok("eval", "--data", "later.csv", "--images", "later")["trained_on"] == 0
+
+
+def test_a_few_wins_in_a_cell_are_no_certain_lead():
+    cells = scores_by({"site": {"a": np.arange(3)}}, np.ones(3), np.arange(3), np.zeros(3))
+    lead = cells["site"]["a"]["difference"]
+    assert lead["low"] < 0 < lead["mean"] == lead["high"] == 100
 
 
 def test_answers_that_look_alike():
