@@ -28,6 +28,7 @@ from pipeline.questions.tokens import question_problem, tokenize
 
 KINDS = ("picture", "question")
 REMEMBERED_PICTURES = 8
+KEYS = ("image", "question", "choices", "top", "min_confidence", "factors")
 LINE = '{"image": "a.jpg", "question": "Which?", "choices": ["left", "right"]}'
 
 
@@ -53,7 +54,7 @@ class Model:
         self,
         image: str | Path | bytes,
         question: str,
-        choices: Sequence[str] = (),
+        choices: Sequence[str] | None = None,
         top: int = 5,
         min_confidence: float = 0.0,
         factors: Sequence[float] = (),
@@ -69,7 +70,7 @@ class Model:
                 if calibrated or top < 1
                 else "This model was not calibrated, so it takes no least confidence."
             )
-        names, slots = self._offered(choices)
+        names, slots = self._offered(() if choices is None else choices)
         read, unknown_words = self._read(question.strip())
         weights = np.array(factors or [1] * self.about["members"], np.float32)
         read |= {"slots": slots, "factors": weights}
@@ -120,7 +121,7 @@ class Model:
         if isinstance(choices, str):
             raise ValueError("Give the choices as a list.")
         spellings: dict[str, str] = {}
-        for choice in filter(None, (str(choice).strip() for choice in choices)):
+        for choice in filter(None, (str(one).strip() for one in choices if one is not None)):
             spellings.setdefault(answer_class(choice), choice)
         if new := [f"'{text}'" for key, text in spellings.items() if key not in self._answers]:
             raise ValueError(
@@ -154,7 +155,8 @@ def _batch(model: Model, file: Path, **defaults: Any) -> bool:
     with file.open(encoding="utf-8-sig") as lines:
         for number, line in ((n, line) for n, line in enumerate(lines, 1) if line.strip()):
             try:
-                asked = defaults | json.loads(line)
+                given = json.loads(line)  # it may also have an id, or the right answer
+                asked = defaults | {key: given[key] for key in KEYS if given.get(key) is not None}
                 found = model.ask(**asked | {"image": file.parent / asked["image"]})
             except (json.JSONDecodeError, KeyError, TypeError, AttributeError):
                 found = {"error": f"Line {number} is not JSON such as {LINE}."}
@@ -180,7 +182,7 @@ def main() -> None:
     if not (given.image is None if given.batch else given.question is not None):
         parser.error("give a picture and a question, or --batch FILE")
     choices = [text for row in csv.reader(given.choices, skipinitialspace=True) for text in row]
-    if len(choices) == 1:
+    if len({answer_class(text) for text in choices if text.strip()}) == 1:
         parser.error("give two or more choices, with commas between them")
     options = {"choices": choices, "top": given.top, "min_confidence": given.min_confidence}
     try:

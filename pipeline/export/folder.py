@@ -14,9 +14,9 @@ import pipeline
 from pipeline.encoders.tokens import TOKENIZER
 from pipeline.errors import PipelineError
 from pipeline.export.graphs import write_graphs
+from pipeline.inference.info import public_card
 from pipeline.inference.predictor import TrainedRun
 from pipeline.pictures.spec import PixelSpec
-from pipeline.runs.folder import CARD
 from pipeline.system.files import LOCK, file_hash, locked, write_json
 
 CHECKSUMS, SCRATCH = "checksums.json", ".unfinished"
@@ -42,7 +42,7 @@ def write_folder(model: TrainedRun, folder: Path) -> None:
     (spec,), frozen = model.specs, model.frozen[0]
     fields = [name for name, member in vars(PixelSpec).items() if isinstance(member, property)]
     about = {
-        "info": json.loads(model.saved.own(CARD)[1] or "{}"),
+        "info": public_card(model.saved),
         "members": len(model.members),
         "calibrated": model.calibrated,
         "pixels": {name: getattr(spec, name) for name in fields},
@@ -77,7 +77,8 @@ def _copy_code(source: Path, target: Path, package: Path) -> None:
 
 def files_in(folder: Path) -> dict[str, Path]:
     """But for those that Python leaves when it runs the code, and those of work in hand."""
-    paths = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if not path.is_dir())
+    found = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
+    paths = (path.relative_to(folder) for path in found)
     passed = {"__pycache__", LOCK, SCRATCH}
     return {path.as_posix(): folder / path for path in paths if passed.isdisjoint(path.parts)}
 

@@ -17,7 +17,7 @@ from pipeline.encoders.interface import Network, library
 from pipeline.encoders.pretrained import adapter_of
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
-from pipeline.inference.familiarity import distances, picture_vectors
+from pipeline.inference.familiarity import distances, picture_vectors, question_distances
 from pipeline.inference.predictor import TrainedRun
 from pipeline.models.ensemble import Offered
 from pipeline.models.grouping import Grouping, Words
@@ -127,9 +127,7 @@ def _question(model: TrainedRun, spec: Extraction) -> Network:
             offered.append(Offered(batch, None, factor))
         logits = model.ensemble(offered)[0].gather(1, slots)
         known = under("question.", model.familiarity)
-        distance = (words == 0).float().mean(0, keepdim=True)
-        if "mean" in known and vector is not None:
-            distance = distance + distances(vector, known)
+        distance = question_distances((words == 0).float().mean(0, keepdim=True), vector, known)
         far = given.get("far", torch.tensor([False])), distance > known.get("limit", torch.inf)
         chances = model.ensemble.probabilities(logits)
         return {"logits": logits, "probabilities": chances, "unfamiliar": torch.cat(far)}

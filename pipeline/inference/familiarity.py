@@ -1,7 +1,8 @@
 """Whether a picture or a question is like those that a run was trained on.
 
 Each becomes a unit vector, and is unfamiliar if it lies further from the training vectors' Gaussian
-than nearly all held-out ones did. A question's distance also grows by its share of new words.
+than nearly all held-out ones did. A question's distance also grows with its new words, and with its
+angle to the nearest topic: one Gaussian of freely written questions is wide enough for any field.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -34,10 +35,11 @@ PICTURE_QUANTILE, QUESTION_QUANTILE = 0.98, 0.975
 SMALL = 5  # a sample of this size has its limit doubled
 PICTURE_MARGIN = 0.004  # int8 moves a distance by up to 0.0035, with either SigLIP
 ALIKE_MARGIN = 0.1  # over their number: a few near twins show little of how the next may vary
-QUESTION_MARGIN, TEMPLATES = (
-    0.4,
-    12,
-)  # for up to so many wordings; half of it where only words count
+#: The margin for up to so many wordings. It is half as large where only words count.
+QUESTION_MARGIN, TEMPLATES = 0.4, 12
+TEXTS_PER_TOPIC, FEWEST_FOR_TOPICS, ROUNDS = 10, 1000, 5
+TOPICS_QUANTILE = 0.965  # a fold has fewer topics, so its distances overstate those to come
+NEW_WORD = 3  # standard deviations of the held-out distances, where there are topics
 
 
 def picture_vectors(features: Tensor) -> Tensor:
@@ -47,9 +49,25 @@ def picture_vectors(features: Tensor) -> Tensor:
 
 
 def distances(vectors: Tensor, gaussian: Tensors) -> Tensor:
-    """The squared Mahalanobis distance, in units of the variance outside the Gaussian's axes."""
+    """The squared Mahalanobis distance, in units of the variance outside the Gaussian's axes.
+
+    Where there are topics, the cosine distance to the nearest is added.
+    """
     centred = normalize(vectors) - gaussian["mean"]
-    return centred.square().sum(1) - (centred @ gaussian["axes"].float().T).square().sum(1)
+    found = centred.square().sum(1) - (centred @ gaussian["axes"].float().T).square().sum(1)
+    if "topics" in gaussian:
+        found = found + 1 - (normalize(centred) @ gaussian["topics"].float().T).amax(1)
+    return found
+
+
+def question_distances(new_shares: Tensor, sentences: Tensor | None, gaussian: Tensors) -> Tensor:
+    """`new_shares` has each question's share of words that training never saw."""
+    found = new_shares
+    if "new_word" in gaussian:
+        found = found.maximum(found.ceil() * gaussian["new_word"])
+    if "mean" in gaussian and sentences is not None:
+        found = found + distances(sentences.float(), gaussian)
+    return found
 
 
 def unfamiliar(known: Tensors, examples: Examples, rows: NDArray) -> list[list[str]]:
@@ -78,9 +96,7 @@ def far_questions(
     if not (gaussian := under("question.", known)):
         return np.zeros(len(texts), bool)
     words, lengths = vocabulary.encode(texts)
-    found = _shares(words == 0, lengths)
-    if "mean" in gaussian and sentences is not None:
-        found += distances(sentences.float(), gaussian)
+    found = question_distances(_shares(words == 0, lengths), sentences, gaussian)
     return (found > gaussian["limit"]).numpy()
 
 
@@ -117,7 +133,7 @@ def pictures_asked(asked: Questions) -> NDArray:
 def _learn_pictures(asked: Questions) -> Tensors:
     keys = sorted(asked.keys)[:MOST_PICTURES]  # hashes, so this is a random sample
     vectors, each = torch.cat([*_pictures(asked.source, keys)]), torch.arange(len(keys))
-    gaussian, held = _cross_validated(vectors, each, each % FOLDS)
+    gaussian, held = _cross_validated(vectors, each, each)
     margin = PICTURE_MARGIN + ALIKE_MARGIN / len(keys)
     return gaussian | {"limit": _limit(held, PICTURE_QUANTILE) + margin}
 
@@ -139,16 +155,19 @@ def _learn_questions(
     gaussian, usual = Tensors(), 0.0
     if read and (common[texts].any() or len(texts) >= 2 * COMMON):
         vectors = read([asked.texts[at] for at in texts]).float()
-        fold_of = torch.from_numpy(asked.image_of[rows] % FOLDS)
+        picture_of = torch.from_numpy(asked.image_of[rows]).long()
         public = torch.from_numpy(common[texts])
-        gaussian, far = _cross_validated(vectors, torch.from_numpy(text_of), fold_of, public)
-        held += far
+        gaussian, far = _cross_validated(vectors, torch.from_numpy(text_of), picture_of, public)
+        if "topics" in gaussian:
+            gaussian["new_word"] = NEW_WORD * far.std()
+        held = question_distances(held, None, gaussian) + far
         usual = max(distances(vectors[public], gaussian).tolist(), default=0.0)
     # Held-out copies of a few templates show nothing of how a wording may vary.
     margin = (
         QUESTION_MARGIN * min(1, (TEMPLATES / len(asked.texts)) ** 0.5) / (1 if gaussian else 2)
     )
-    limit = _limit(held, QUESTION_QUANTILE).clamp_min(usual + margin)
+    quantile = TOPICS_QUANTILE if "topics" in gaussian else QUESTION_QUANTILE
+    limit = _limit(held, quantile).clamp_min(usual + margin)
     return gaussian | {"limit": limit}
 
 
@@ -158,27 +177,57 @@ def _limit(held: Tensor, quantile: float) -> Tensor:
 
 
 def _cross_validated(
-    vectors: Tensor, vector_of: Tensor, fold_of: Tensor, public: Tensor | None = None
+    vectors: Tensor, vector_of: Tensor, picture_of: Tensor, public: Tensor | None = None
 ) -> tuple[Tensors, Tensor]:
     """The Gaussian, and each example's distance from one that was fitted without its fold.
 
-    Only the vectors that `public` marks may be recognisable in it.
+    `public` comes with questions. Only the vectors that it marks may be recognisable in the result.
     """
     vectors, kept = normalize(vectors), torch.arange(len(vectors))
-    if public is not None and len(vectors) < 2 * COMMON:  # less these, the mean would be the rest
-        kept = kept[public]
+    owner = torch.zeros(len(vectors)).long().scatter_reduce(0, vector_of, picture_of, "amax")
     while True:
+        if public is not None and public.any():
+            rare = kept[~public[kept]]
+            if len(owner[rare].unique()) < COMMON:  # less the public ones, the mean would be these
+                kept = kept[public[kept]]
         gaussian, leverage = _gaussian(vectors[kept])
         is_safe = leverage <= MOST_LEVERAGE  # an axis would point at any other
         if (is_safe := is_safe if public is None else is_safe | public[kept]).all():
             break
         kept = kept[is_safe]
-    held = torch.zeros(len(vector_of))
+
+    def with_topics(fitted: Tensors, some: Tensor) -> Tensors:
+        if public is None or len(kept) < FEWEST_FOR_TOPICS:
+            return fitted
+        return fitted | {
+            "topics": _topics(vectors[some] - fitted["mean"], owner[some], public[some])
+        }
+
+    held, fold_of = torch.zeros(len(vector_of)), picture_of % FOLDS
     for fold in fold_of.unique():
         seen = kept[torch.isin(kept, vector_of[fold_of != fold])]
         without = _gaussian(vectors[seen], len(gaussian["axes"]))[0] if len(seen) else gaussian
-        held[fold_of == fold] = distances(vectors[vector_of[fold_of == fold]], without)
-    return gaussian, held
+        own = vectors[vector_of[fold_of == fold]]
+        held[fold_of == fold] = distances(own, with_topics(without, seen if len(seen) else kept))
+    return with_topics(gaussian, kept), held
+
+
+def _topics(vectors: Tensor, owner: Tensor, public: Tensor) -> Tensor:
+    """Spherical k-means. `owner` has a picture that each was asked of.
+
+    A centre takes one rare question of a picture, and none unless `COMMON` pictures give one.
+    """
+    vectors = normalize(vectors)
+    centres = vectors[torch.randperm(len(vectors))[: len(vectors) // TEXTS_PER_TOPIC + 1]]
+    for _ in range(ROUNDS):
+        topic = (vectors @ centres.T).argmax(1)
+        pairs = (owner * len(centres) + topic).where(~public, -1)
+        rare = torch.from_numpy(np.unique(pairs.numpy(), return_index=True)[1])
+        rare, counted = rare[~public[rare]], public.clone()
+        counted[rare] = topic[rare].bincount()[topic[rare]] >= COMMON
+        sums = torch.zeros_like(centres).index_add(0, topic[counted], vectors[counted])
+        centres = normalize(sums[sums.any(1)] if counted.any() else sums[:1])
+    return centres.half()
 
 
 def _gaussian(vectors: Tensor, rank: int | None = None) -> tuple[Tensors, Tensor]:

@@ -59,6 +59,12 @@ def describe(saved: SavedModel[Saved]) -> dict[str, Any]:
     }
 
 
+def public_card(run: SavedModel[Saved]) -> dict[str, Any]:
+    """To hand on: what the folder can tell, without its paths and its rare questions."""
+    about, card = describe(run), json.loads(run.own(CARD)[1] or "{}")
+    return {key: about[key] for key in KEYS} | {"data": None, "examples": card.get("examples", [])}
+
+
 def _from_folder(saved: SavedModel[Saved], first: Run, card: dict[str, Any]) -> dict[str, Any]:
     """What only a run's folder holds, and what stands in for a card that it lacks."""
     found: dict[str, Any] = {"data": [link.absolute for _, link in first.manifest.data]}

@@ -8,6 +8,7 @@ from PIL import Image
 
 from pipeline.data.sketch import sketch_of
 from pipeline.errors import PipelineError
+from pipeline.inference.info import public_card
 from pipeline.inference.predictor import TrainedRun
 from pipeline.questions.choices import EARLIER
 from pipeline.runs.folder import Run, SavedModel
@@ -30,7 +31,7 @@ def make_pack(
     # A model that was trained on multiple choice will meet new choices.
     new_choices = new_choices or run.first.manifest.answer_keys not in (None, EARLIER)
     with writing(path, SUBJECT) as partial:
-        write_pack(run, partial, new_choices, sketch_of(run))
+        write_pack(run, partial, new_choices, sketch_of(run), public_card(run))
         saved = read_pack(partial)
         refuses_new = saved.first.refuses_new_choices
         questions, choices = probes(original.vocabulary, not refuses_new)

@@ -17,7 +17,8 @@ from pipeline.runs import manifest as manifests
 from pipeline.runs.folder import (
     BACKBONE,
     BEST,
-    OWN,
+    CARD,
+    FAMILIARITY,
     PIECES,
     PRIOR,
     SENTENCES,
@@ -120,7 +121,9 @@ def read_pack(path: Path) -> SavedModel[Packed]:
     return SavedModel(path, members, weights, contents.temperature, packed=own)
 
 
-def write_pack(run: SavedModel[Run], path: Path, new_choices: bool, sketch: str) -> None:
+def write_pack(
+    run: SavedModel[Run], path: Path, new_choices: bool, sketch: str, card: dict[str, Any]
+) -> None:
     """Without `new_choices`, a text tower is left out: it is as large as all the rest."""
     contents = Contents(KIND, FORMAT, run.temperature, [], sketch=sketch)
     tensors, prefixes = Tensors(), dict[str, str]()
@@ -134,8 +137,8 @@ def write_pack(run: SavedModel[Run], path: Path, new_choices: bool, sketch: str)
             tensors |= prefixed(prefix, part)
             files[name] = (prefix, note)
         contents.members.append(Member(manifests.encode(has), weight, member.vocabulary(), files))
-    for name in OWN:
-        part, note = run.own(name)
+    own = {FAMILIARITY: run.own(FAMILIARITY), CARD: (Tensors(), json.dumps(card))}
+    for name, (part, note) in own.items():
         tensors |= prefixed(f"{name}/", part)
         contents.files[name] = (f"{name}/", note)
     frames, contents.compressed = compress(tensors)

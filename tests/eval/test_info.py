@@ -77,6 +77,8 @@ def test_an_earlier_release_tells_what_it_can_until_its_command_is_repeated():
     assert (before["version"], before["checks"], before["interval"]) == (None, [], None)
     (epoch,) = read_rows("runs/default/metrics.jsonl")
     assert before["overall"] == epoch["val_accuracy"] and before["questions"]
+    ok("pack", "--output", "again.vqa")
+    assert pipeline.info("again.vqa") == before | {"data": None}
     ok("train", *SETTINGS)
     after = ok("info")
     assert after["overall"] == ok("eval")["overall"] and after["interval"]

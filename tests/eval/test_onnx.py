@@ -68,7 +68,8 @@ def exported_once(tmp_path_factory, tiny):
     write_project(folder := tmp_path_factory.mktemp("onnx"))
     with (folder / "val.csv").open("a") as table:  # an answer that one member never learns
         table.write("3.png,Name the shade,maroon\n")
-    with chdir(folder):
+    with chdir(folder), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pipeline.inference.familiarity.FEWEST_FOR_TOPICS", 1)
         train_kind("fit", tiny)
         ok("extract", "--images", "images", *TINY, "--precision", "fp32")
         narrow = settings(classifier_width=32, precision="fp32", top_k=5)
@@ -157,9 +158,11 @@ def test_what_cannot_be_answered_is_refused(exported):
         "as a list": {"choices": "red,blue"},
         "Line 8 is not": {"question": None},
     }
-    *failed, last = batch("fit", [*(good | fault for fault in faults.values()), good])
+    ignored = {"id": 7, "answer": "red", "choices": None}
+    *failed, last = batch("fit", [*(good | fault for fault in faults.values()), good | ignored])
     assert [c for c, reply in zip(faults, failed, strict=True) if c not in reply["error"]] == []
     assert last["prediction"]
+    assert "two or more" in answer("fit", "images/0.png", QUESTION, "--choices", "red,RED,").stderr
     done = answer("fit", "scan.dcm", QUESTION, without=["pydicom"])
     assert (done.returncode, done.stdout) == (1, "")
     assert "the rest of requirements.txt" in done.stderr
@@ -214,7 +217,9 @@ def test_moved_pictures_are_named_and_others_files_are_kept(graphs_reused, monke
     result = pipeline.pack("runs/relation", output="relation", format="onnx", images="moved")
     assert (result["split"], result["images"]) == ("val", 6)
     Path("relation/answer.py").write_text("# mine now")
-    for output in ("relation", "moved", "val.csv"):
+    Path("linked").mkdir()
+    Path("linked/pictures").symlink_to("../moved")
+    for output in ("relation", "moved", "val.csv", "linked"):
         assert "Choose a" in refused(*graphs_reused, "--images", "moved", "--output", output)
     assert Path("relation/answer.py").read_text() == "# mine now"
 

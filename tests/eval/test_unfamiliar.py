@@ -96,3 +96,25 @@ def test_no_training_vector_can_be_read_back(count, outliers, seed):
     centred = normalize(normalize(vectors) - gaussian["mean"])
     basis = torch.linalg.qr(gaussian["axes"].float().T).Q
     assert (centred @ basis).square().sum(1).max() < 0.75  # it is 1 for a full covariance
+
+
+def test_one_rare_question_among_common_ones_leaves_no_trace():
+    """Whoever guesses the common ones could take them from the mean."""
+    torch.manual_seed(0)
+    vectors, each = torch.randn(23, 64), torch.arange(23)
+    gaussian, _ = familiarity._cross_validated(vectors, each, each.clamp_max(20), each < 20)
+    assert torch.allclose(gaussian["mean"], normalize(vectors[:20]).mean(0))
+
+
+def test_topics_tell_what_lies_between_them_and_keep_no_picture_s_questions():
+    torch.manual_seed(0)
+    themes, each = torch.randn(41, 64), torch.arange(1230)
+    vectors = themes[each // 30] + 0.3 * torch.randn(len(each), 64)
+    pictures = each.clamp_max(1200)  # the last theme was asked of one picture only
+    gaussian, held = familiarity._cross_validated(vectors, each, pictures, each < 0)
+    limit = held[:1200].quantile(0.97)
+    assert (familiarity.distances(themes[:20] + themes[20:40], gaussian) > limit).sum() >= 18
+    private = normalize(normalize(themes[40:]) - gaussian["mean"])
+    assert (private @ gaussian["topics"].float().T).max() < 0.7
+    found = familiarity.question_distances(torch.tensor([0, 0.1, 1]), None, {"new_word": 0.5})
+    assert found.tolist() == [0, 0.5, 1]
