@@ -26,7 +26,7 @@ from pipeline.inference.predictor import TrainedRun
 from pipeline.questions.formats.memory import saved_rows
 from pipeline.report.api import write_report
 from pipeline.report.words import advice
-from pipeline.runs.folder import CANDIDATES, open_run
+from pipeline.runs.folder import open_run
 from pipeline.runs.record import command_line, keep_record
 from pipeline.scoring.accuracy import summarize
 from pipeline.scoring.intervals import paired_difference
@@ -36,7 +36,6 @@ from pipeline.system.console import say, silenced
 from pipeline.system.devices import borrowed, claim_device
 from pipeline.system.files import locked
 from pipeline.system.places import DEFAULT_RUN
-from pipeline.training.baseline import QUESTION_ONLY
 from pipeline.training.description import describe_fitted
 from pipeline.training.distributed import Ranks
 from pipeline.training.folds import Scores, fold_path, pooled, pooled_units
@@ -172,7 +171,9 @@ def _evaluations(fitting: Fitting, located: Located) -> tuple[Evaluation, Evalua
         return evaluate_on(run, model, fitting.data, located, stores)
 
     with silenced(keep_progress=True):
-        return evaluated(fitting.path), evaluated(fitting.path / CANDIDATES / QUESTION_ONLY)
+        done = evaluated(fitting.path)
+        assert done.run.question_only is not None
+        return done, evaluated(done.run.question_only)
 
 
 def _cross_validate(whole: Fitting, count: int) -> dict[str, Any]:

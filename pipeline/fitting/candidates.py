@@ -113,6 +113,14 @@ class Fitting:
         most = holdout.most_folds(whole.images.each_key(), whole.table["group"])
         return min(most, PARTS if len(whole.split) < MANY else 3) if most > 1 else 0
 
+    @property
+    def _baseline_is_fair(self) -> bool:
+        """Whether train is as much as a member learns from, and has no picture or group of val."""
+        train, val, parts = self.splits.training, self.held, self.parts
+        shared = {*train.images.keys} & {*val.images.keys}
+        is_apart = not (shared or holdout.shared_groups(train.table, val.table))
+        return not parts or (is_apart and len(train.split) >= (parts - 1) * len(val.split))
+
     def on_fold(self, path: Path, fold: tuple[int, int]) -> "Fitting":
         return replace(self, path=path, fold=fold, _splits={}, _first={}, _best={})
 
@@ -125,7 +133,10 @@ class Fitting:
         glimpses, summaries = self._jobs(first, GLIMPSES), self._jobs(first, SUMMARY)
         for job in (baseline, summaries[0], glimpses[0]):
             check_job(job, self.ranks.device)
-        describe_splits(baseline.splits)
+        if self.parts:
+            say(f"The labelled pictures are dealt into {self.parts} parts, to hold out in turn.")
+        else:
+            describe_splits(baseline.splits)
         # Only now, so that a command that is refused leaves the run as it was.
         keep_pictures(self.path, self.stores[first].index)
         self._stamp_earlier_release()
@@ -136,11 +147,14 @@ class Fitting:
         for family in others:
             kinds += [self._jobs(family, kind) for kind in [SUMMARY, *[GLIMPSES] * looks]]
         alone = [baseline] if not self.parts else self._jobs(first, None)
-        for jobs in [*kinds[1:], *[alone] * bool(others)]:
+        is_fair = self._baseline_is_fair
+        for jobs in [*kinds[1:], *[alone] * bool(others or not is_fair)]:
             self._train_all(jobs)
         if not self.parts:  # they were all scored on val, so each has its own share
             kinds = [[job] for jobs in kinds for job in jobs]
-        shares = self._keep([*map(self._kind, kinds)], self._kind(alone) if others else None)
+        against = f"{CANDIDATES}/{QUESTION_ONLY}" if is_fair else self._keep_baseline(alone)
+        blended = [*map(self._kind, kinds)], self._kind(alone) if others else None
+        shares = self._keep(*blended, against)
         return [
             {"run": str(path), "overall": best["val_accuracy"], "share": shares.get(path, 0.0)}
             for path, best in sorted(self._best.items())
@@ -188,7 +202,14 @@ class Fitting:
     def _stamps(self, names: Iterable[str]) -> dict[str, str]:
         return {name: weights_stamp(self.path / name) for name in names}
 
-    def _keep(self, kinds: list[Kind], alone: Kind | None) -> dict[Path, float]:
+    def _keep_baseline(self, jobs: list[Job]) -> str:
+        """Make one run of those that read the question alone. Return its name."""
+        members = {f"../{CANDIDATES}/{job.path.name}": 1 / len(jobs) for job in jobs}
+        (path := self.path / QUESTION_ONLY).mkdir(exist_ok=True)
+        write_manifest(path, Blend(members=members, temperature=1.0, question_only="."))
+        return path.name
+
+    def _keep(self, kinds: list[Kind], alone: Kind | None, baseline: str) -> dict[Path, float]:
         """Write the run's manifest. Return each member's share."""
         scores, logits = kinds[0].scores, torch.stack([kind.logits for kind in kinds])
         shares, overlap = blend(logits, scores, alone and alone.logits)
@@ -207,7 +228,7 @@ class Fitting:
         blended = Blend(
             members=members,
             temperature=calibration.temperature_for(total, scores, binary),
-            question_only=f"{CANDIDATES}/{QUESTION_ONLY}",
+            question_only=baseline,
             stamps=self._stamps(f"{CANDIDATES}/{path.name}" for path in self._best),
         )
         write_manifest(self.path, blended)

@@ -87,7 +87,10 @@ class Encoding:
     def _names(self) -> Iterator[str]:
         if self.earlier is not None and is_store(open_folder(self.earlier.store)):
             yield self.earlier.store
-        name = self.family
+        name, usual = self.family, str(self.run.parent / f"{self.family}.zarr")
+        made = made_with(open_folder(usual)) if self.weights else None
+        if made and made.weights_source == self.weights:  # as an earlier release's default is
+            yield usual
         name += "" if self.weights is None else f"-{json_hash(printable(self.weights))[:8]}"
         name += "-int8" * (self.precision == "int8")
         yield str(self.run.parent / f"{name}.zarr")
@@ -103,7 +106,9 @@ class Encoding:
         if made is None:
             return True
         if self._trained_on is not None:
-            return not mismatch(self._trained_on, made)
+            # A run can be scored on either, but `extract` adds to neither as the other.
+            alike = (made.precision == "int8") == (self._trained_on.precision == "int8")
+            return alike and not mismatch(self._trained_on, made)
         if self.weights is None and made.weights_source != DEFAULT_SOURCES[self.family]:
             return False  # an earlier release's default
         if self.precision not in (None, made.precision):

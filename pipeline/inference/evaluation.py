@@ -193,8 +193,8 @@ def cautions(
         overlap = held_out.overlap(run, located, train_too)
         if note := provenance.overlap_note(overlap, *sizes, located.split.name):
             warnings.append(f"{run.path} was {note}")
-        if note := held_out.changed_val_note(run, located):
-            warnings.append(f"{run.path} {note}")
+        notes = held_out.changed_val_note(run, located), held_out.shared_test_note(run, located)
+        warnings += [f"{run.path} {note}" for note in notes if note]
     if run is not None and not is_finished(run):
         warnings.append(
             f"{run.path} is unfinished: these are its best weights after "

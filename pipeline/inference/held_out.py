@@ -51,3 +51,16 @@ def changed_val_note(run: SavedModel[Run], located: Located) -> str | None:
         f"also learnt from the pictures of its val, and {counted(new, 'picture')} of this val "
         "took the place of those. If they are edited copies, the score is too high."
     )
+
+
+def shared_test_note(run: SavedModel[Run], located: Located) -> str | None:
+    """The docs send users to the test split to judge `predict` and packs."""
+    if not located.split.name.startswith("test"):
+        return None
+    if not (shared := int((factors(run, located.images) != 1).any(1).sum())):
+        return None
+    return (
+        f"learnt from {counted(shared, 'picture')} that '{located.split.name}' shares with val. "
+        "This score leaves each to the members that never saw it, but `predict` and packs use "
+        "them all, and will score too high on this split."
+    )

@@ -87,10 +87,19 @@ class LikenessPrior(Prior):
 
         remembered = Memo(len(keys), of_images)
 
+        def choices(new: Sequence[str]) -> Tensor:
+            """Of a table, every member and every later command asks for the same."""
+            if not folders:
+                return torch.stack([self._choice(text) for text in new])
+            read, wanted = self._cache(folders, PROMPT), [key_of(text) for text in new]
+            for some in chunks(read.missing(wanted), TEXTS_TOGETHER):
+                read.put([wanted[at] for at in some], self._vectors([new[at] for at in some]))
+            return read.get(wanted)
+
         def look(rows: NDArray, new: Sequence[str]) -> Found:
             starts = np.diff(pairs.image_of[rows], prepend=-1) != 0
             images, owner = pairs.image_of[rows][starts], torch.from_numpy(starts.cumsum() - 1)
-            added = torch.stack([self._choice(text) for text in new]) if new else None
+            added = choices(new) if new else None
             whole, priors, *places = of_images(images, added) if new else remembered(images)
             found = Found(whole.index_select(0, owner), priors.index_select(0, owner), *places)
             if answers is None or added is None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from pipeline.data.examples import Examples
@@ -20,6 +21,10 @@ UNVALIDATED: dict[str, Any] = {"val_accuracy": None, "val_loss": None, "temperat
 class Validation:
     def __init__(self, split: Split, examples: Examples, ranks: Ranks) -> None:
         self._split, self._examples, self._ranks = split, examples, ranks
+        self._weight = 1.0
+        if parts := examples.frozen.manifest.division.parts:
+            # As in the whole run, where it cannot give the answers that only these questions have.
+            examples.factors, self._weight = np.full(len(split), parts, np.float32), 1 / parts
         self._sample = calibration.sample_rows(len(split))
         self._soft_scores = calibration.soft_scores(split.table, examples, self._sample)
 
@@ -27,9 +32,8 @@ class Validation:
         """Each rank answers a share of the questions, and all get the same figures."""
         ranks, manifest = self._ranks, self._examples.frozen.manifest
         share = slice(ranks.rank, None, ranks.count)
-        found = predict(
-            Ensemble([model]), [self._examples], ranks.device, share=share, keep=self._sample
-        )
+        alone = Ensemble([model], [self._weight])
+        found = predict(alone, [self._examples], ranks.device, share=share, keep=self._sample)
         assert found.logits is not None
         numbers = ranks.total(torch.from_numpy(found.best + 1)).numpy() - 1
         answers, logits = answer_texts(self._examples, numbers), ranks.total(found.logits)

@@ -33,6 +33,8 @@ def test_a_new_default_encoder_is_for_new_runs_only(fit, tiny, monkeypatch):
     monkeypatch.setitem(DEFAULT_SOURCES, SIGLIP, "later")
     assert ok(*default)["overall"] == before
     assert [store.name for store in Path("runs").glob("*.zarr")] == ["siglip.zarr"]
+    ok(*fit, "--set", "epochs=1", "--run", "runs/named")
+    assert [store.name for store in Path("runs").glob("*.zarr")] == ["siglip.zarr"]
     ok(*default, "--run", "runs/new")
     assert pipeline.load_run("runs/new").members[0].manifest.identity.weights_source == "later"
 
@@ -57,7 +59,7 @@ def test_fit_makes_an_ordinary_run_continues_and_never_reads_tests_answers(fit, 
     assert result["overall"] == ok("eval")["overall"]
     assert (
         result["question_only"]
-        == ok("eval", "--run", "runs/default/candidates/question-only")["overall"]
+        == ok("eval", "--run", "runs/default/question-only")["overall"]  # val is large here
     )
     assert sum(row["share"] for row in result["candidates"]) == pytest.approx(1, abs=0.01)
     assert Path(result["report"]).exists()

@@ -10,7 +10,7 @@ from PIL import Image
 
 import pipeline
 from pipeline.runs.folder import TRAINED_ON, open_run
-from tests.support.project import ok, settings
+from tests.support.project import ok, settings, write_pictures
 
 COUNTS = {"train": 24, "val": 24}
 
@@ -73,6 +73,21 @@ def test_an_answer_that_only_its_own_question_has_is_never_right_when_held_out(t
         Path(f"{split}.csv").write_text("\n".join(["image,question,answer", *rows]))
     monkeypatch.setattr("pipeline.models.priors.OFFERED_BONUS", 20.0)
     small = settings(sentence_encoder=tiny["sentence_encoder"], classifier_width=8, epochs=1)
-    assert ok("fit", "--images", "images", "--weights", tiny["siglip"], *small)["overall"] == 0
+    result = ok("fit", "--images", "images", "--weights", tiny["siglip"], *small)
+    assert {result["overall"], *(one["overall"] for one in result["candidates"])} == {0}
     asked = pipeline.load_run("runs/default").ask("images/9.png", "Is it w9 or not?")
     assert asked[0].answer == "w9"
+
+
+@pytest.mark.parametrize("val", [range(2, 12), range(2)], ids=["larger", "trained on"])
+def test_the_question_alone_learns_from_the_same_rows_as_the_model(tiny, val, monkeypatch):
+    monkeypatch.setattr("pipeline.fitting.candidates.PARTS", 2)
+    write_pictures("images", 12)
+    for split, numbers in (("train", range(2)), ("val", val), ("test", val)):
+        rows = [f"{n}.png,Is it red?,{'yes' if n < 2 else 'no'}" for n in numbers]
+        Path(f"{split}.csv").write_text("\n".join(["image,question,answer", *rows]))
+    small = settings(sentence_encoder=tiny["sentence_encoder"], classifier_width=8, epochs=1)
+    result = ok("fit", "--images", "images", "--weights", tiny["siglip"], *small)
+    assert result["gain"]["mean"] == ok("report")["gain"]["mean"] == 0
+    assert ok("eval", "--run", "runs/default/question-only")["trained_on"] == 0
+    assert "shares with val" in ok("eval", "--split", "test")["warnings"][0]

@@ -123,6 +123,13 @@ def test_members_that_trained_on_are_never_used_under_the_old_blend(fit, monkeyp
     assert ok(*longer)["overall"] == ok("eval")["overall"]
 
 
+def test_an_int8_run_continues_beside_another_machines_store(fit):
+    before = ok(*fit, *IMAGES, "--precision", "int8")["overall"]
+    shutil.rmtree(own := next(Path("runs").glob("*.zarr")))
+    ok("extract", *IMAGES, *fit[1:3], "--features", own)
+    assert ok(*fit, *IMAGES)["overall"] == before
+
+
 def test_each_precision_and_range_gets_its_own_store(fit):
     ok(*fit, *IMAGES, "--precision", "int8")
     ok(*fit, *IMAGES, "--run", "runs/plain")
@@ -150,7 +157,8 @@ def test_repeating_fit_mends_what_was_deleted(fit, lost):
     if lost == "list":
         Path("runs/default/index.parquet").write_text("damaged")
     else:
-        gone = {"store": run.store, "member": run.path}.get(lost, run.path.with_name(lost))
+        alone = run.path.with_name("question-only-1")  # val is large, so each part has one
+        gone = {"store": run.store, "member": run.path}.get(lost, alone)
         shutil.rmtree(gone)
     said = invoke("report").stderr if lost == "question-only" else refused("eval")
     assert "`pipeline fit`" in said and "pipeline train" not in said and "extract" not in said
