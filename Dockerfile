@@ -1,5 +1,5 @@
-# Any Debian or Ubuntu base with Python 3.11 or later and its venv module.
-ARG BASE=python:3.12-slim-bookworm
+# Any Debian or Ubuntu base with Python 3.14 and its venv module.
+ARG BASE=python:3.14-slim
 
 FROM ${BASE} AS dependencies
 # Where torch comes from: .../whl/cpu, .../whl/cu130 for CUDA, or empty for pip's own index.
@@ -7,7 +7,7 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 # Only the list of dependencies is copied here, so a change to the source keeps this layer.
 COPY pyproject.toml /tmp/
-# Debian 12's own pip rejects packages on PyTorch's index, over the spelling of their names.
+# An older pip rejects packages on PyTorch's index, over the spelling of their names.
 RUN python3 -m venv /opt/venv \
     && /opt/venv/bin/pip install --upgrade pip \
     && /opt/venv/bin/pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "torch>=2.11" torchvision \

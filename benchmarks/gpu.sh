@@ -13,13 +13,13 @@ if [ "${1:-}" = fetch ]; then
         click dask distributed donfig et-xmlfile ftfy google-crc32c httpcore2 httpx2 huggingface-hub \
         'kernels<0.20' lazy-importer locket msgspec numcodecs open-clip-torch openpyxl partd \
         python-multipart starlette tblib timm 'tokenizers<0.24' tomlkit tornado 'transformers<6' \
-        truststore uvicorn wcwidth xlrd xlsxwriter 'zarr<3.2' zict zstandard
+        truststore uvicorn wcwidth xlrd xlsxwriter zarr zict zstandard
     exec python3 -m benchmarks.networks outline build/hub
 fi
 if [ -d build/wheels ] && [ ! -d build/site ]; then
     python3 -m pip install --quiet --no-index --no-deps --target build/site build/wheels/*.whl
 fi
-export PYTHONPATH=$PWD:$PWD/build/site
+export PYTHONPATH=$PWD:$PWD/build/site:$PWD/benchmarks/older_python
 if [ -d build/hub ]; then
     export HF_HUB_CACHE=$PWD/build/hub HF_HUB_OFFLINE=1
     python3 -m benchmarks.networks fill build/hub

@@ -47,7 +47,7 @@ choices = click.option(
 )
 
 
-def loaded(run: Path, min_confidence: float, trust_code: bool, device: str) -> "TrainedRun":
+def loaded(run: Path, min_confidence: float, trust_code: bool, device: str) -> TrainedRun:
     """The run that the options of `model` name."""
     from pipeline.inference.predictor import load_run
     from pipeline.system.console import say
@@ -82,7 +82,7 @@ def typed_choices(texts: Iterable[str]) -> list[str]:
     return listed
 
 
-def reply(explained: "Explanation", min_confidence: float) -> dict[str, Any]:
+def reply(explained: Explanation, min_confidence: float) -> dict[str, Any]:
     """What `ask --json` prints, and `serve` sends."""
     if explained.error:
         raise PipelineError(explained.error)

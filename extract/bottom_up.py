@@ -41,9 +41,7 @@ def open_tsv(path: Path, max_boxes: int) -> FeatureFile:
     return FeatureFile(channels, max_boxes, None, None, partial(_items, path, max_boxes, channels))
 
 
-def _items(
-    path: Path, max_boxes: int, channels: int | None
-) -> Generator[Item | TruncatedRow, None, None]:
+def _items(path: Path, max_boxes: int, channels: int | None) -> Generator[Item | TruncatedRow]:
     with path.open("rb", buffering=1 << 22) as file:
         for number, line in enumerate(iter(partial(file.readline, MAX_LINE_BYTES), b""), 1):
             cells = line.removeprefix(codecs.BOM_UTF8).strip().split(b"\t")

@@ -24,4 +24,4 @@ class FeatureFile(NamedTuple):
     locations: int
     grid: tuple[int, int] | None
     total: int | None  # of images, where known without reading them
-    items: Callable[[], Generator[Item | TruncatedRow, None, None]]
+    items: Callable[[], Generator[Item | TruncatedRow]]

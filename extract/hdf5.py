@@ -39,7 +39,7 @@ def open_hdf5(path: Path) -> FeatureFile:
             f"and as many `ids`: {error}."
         ) from None
 
-    def items() -> Generator[Item, None, None]:
+    def items() -> Generator[Item]:
         step = max(1, BLOCK_BYTES // (2 * channels * height * width))
         with h5py.File(path, "r") as file:
             for start in range(0, count, step):

@@ -113,15 +113,15 @@ class Asked:
     preset: str | None = None
 
     @classmethod
-    def of(cls, values: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> "Asked":
+    def of(cls, values: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> Asked:
         pairs = values.items() if isinstance(values, Mapping) else values
         return cls(dict(parse(key, value) for key, value in pairs))
 
-    def __or__(self, later: "Asked") -> "Asked":
+    def __or__(self, later: Asked) -> Asked:
         loose = self.loose - set(later.values) | later.loose
         return Asked({**self.values, **later.values}, loose, later.preset or self.preset)
 
-    def loosened(self) -> "Asked":
+    def loosened(self) -> Asked:
         return Asked(self.values, frozenset(self.values), self.preset)
 
     @property
@@ -223,7 +223,7 @@ def _argument(key: str, value: Any) -> Any:
         return json.loads(value)
     try:
         return json.loads(json.dumps(value))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise PipelineError(f"Cannot set {key}: give text, a number, or a list of them.") from None
 
 

@@ -27,6 +27,10 @@ else
     mirror=$(apt-get indextargets --format '$(REPO_URI)' | grep -v security | sort -u | sed -n 1p)
     debootstrap --variant=minbase --include=python3,python3-venv,ca-certificates \
         bookworm "$work/base" "$mirror" >/dev/null
+    # Debian's Python is too old, and only brings the libraries that this machine's needs.
+    python=$("python$(cat .python-version)" -c 'import sys; print(sys.base_prefix)')
+    cp -a "$python/." "$work/base/usr/local/"
+    chroot "$work/base" ldconfig
     # The base trusts what this machine trusts, and asks the same package index.
     cp /etc/ssl/certs/ca-certificates.crt "$work/base/etc/ssl/certs/"
     [ ! -f /etc/pip.conf ] || cp /etc/pip.conf "$work/base/etc/"
@@ -34,7 +38,7 @@ else
     base=$(buildah from scratch)
     buildah add --quiet "$base" "$work/base" / >/dev/null
     certificates=/etc/ssl/certs/ca-certificates.crt
-    buildah config --env PATH=/usr/bin:/bin --env PIP_CERT=$certificates \
+    buildah config --env PATH=/usr/local/bin:/usr/bin:/bin --env PIP_CERT=$certificates \
         --env SSL_CERT_FILE=$certificates "$base"
     buildah commit --quiet --rm "$base" localhost/base >/dev/null
     buildah build --build-arg BASE=localhost/base --build-arg "TORCH_INDEX=${TORCH_INDEX:-}" \

@@ -38,7 +38,7 @@ class Address(NamedTuple):
     port: int | None = None
 
     @classmethod
-    def of(cls, text: str) -> "Address":
+    def of(cls, text: str) -> Address:
         """From NAME[:PORT], with or without http:// or https://. Blank for anything else."""
         scheme, _, rest = text.lower().rpartition("://")
         with suppress(ValueError):
@@ -56,7 +56,7 @@ class Hosts(NamedTuple):
     is_open: bool  # whether it listens beyond loopback
 
     @classmethod
-    def of(cls, address: str, allowed: Iterable[str], own_name: str = "") -> "Hosts":
+    def of(cls, address: str, allowed: Iterable[str], own_name: str = "") -> Hosts:
         given = {text: Address.of(text.removesuffix("/")) for text in allowed}
         if bad := [text for text, found in given.items() if not found.name]:
             raise PipelineError(

@@ -86,7 +86,7 @@ class Commands(click.Group):
             is_serving = ctx.invoked_subcommand == "serve"
             click.echo("Stopped." if is_serving else f"\nStopped. {CONTINUE}", err=True)
             sys.exit(128 + (interrupt.args or [signal.SIGINT])[0])
-        except (click.exceptions.Exit, click.Abort, BrokenPipeError):
+        except click.exceptions.Exit, click.Abort, BrokenPipeError:
             raise
         except click.ClickException as error:
             error.message = _escaped(error.message)  # type: ignore[misc]

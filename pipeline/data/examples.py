@@ -52,7 +52,7 @@ class Examples(Questions):
         source: FeatureSource,
         frozen: Frozen,
         folders: Sequence[Path] = (),
-        like: Sequence["Examples"] = (),
+        like: Sequence[Examples] = (),
     ) -> None:
         """What the frozen networks say is cached in the first of `folders` that can be written.
 

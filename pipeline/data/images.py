@@ -41,7 +41,7 @@ class Images:
     of_question: NDArray[np.int64]
 
     @classmethod
-    def of(cls, names: Sequence[str], keys: Sequence[str], of_question: NDArray) -> "Images":
+    def of(cls, names: Sequence[str], keys: Sequence[str], of_question: NDArray) -> Images:
         """From lists that may repeat a key, or hold pictures that no question asks about."""
         used = of_question[np.sort(np.unique(of_question, return_index=True)[1])].tolist()
         name_of = {keys[at]: names[at] for at in used}
@@ -49,7 +49,7 @@ class Images:
         renumbered = np.array([numbers.get(key, -1) for key in keys], np.int64)
         return cls(list(name_of.values()), list(name_of), renumbered[of_question])
 
-    def take(self, rows: NDArray) -> "Images":
+    def take(self, rows: NDArray) -> Images:
         return Images.of(self.names, self.keys, self.of_question[rows])
 
     def each_key(self) -> list[str]:

@@ -5,7 +5,6 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +26,6 @@ from pipeline.system.console import say
 from pipeline.system.shell import quoted
 
 FOLD, HELD_OUT = "fold", "inner"
-Store = TypeVar("Store", bound=Pictures)
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Located:
     skipped: int = 0  # questions left out because their pictures are missing
 
     @classmethod
-    def find(cls, split: Split, store: Pictures, skip_missing: bool = False) -> "Located":
+    def find(cls, split: Split, store: Pictures, skip_missing: bool = False) -> Located:
         """Unless told to, stop if any image is missing: leaving it out changes every score."""
         cells, cell_of = distinct(split.table["image"])
         homes, home_of = distinct(pa.chunked_array([split.homes or [""]]))
@@ -75,7 +73,7 @@ class Located:
         return cls(split, Images.of(names, keys, reference_of[~lacking]), int(lacking.sum()))
 
     @classmethod
-    def joined(cls, parts: Sequence["Located"]) -> "Located":
+    def joined(cls, parts: Sequence[Located]) -> Located:
         if len(parts) == 1:
             return parts[0]
         tables, owners, offset = [], [], 0
@@ -94,13 +92,13 @@ class Located:
     def table(self) -> pa.Table:
         return self.split.table
 
-    def take(self, rows: NDArray, name: str | None = None) -> "Located":
+    def take(self, rows: NDArray, name: str | None = None) -> Located:
         split = replace(self.split, name=name or self.split.name, table=self.table.take(rows))
         if split.name != self.split.name:  # what was omitted was never dealt into a new split
             split = replace(split, omitted={})
         return replace(self, split=split, images=self.images.take(rows))
 
-    def in_own_order(self) -> "Located":
+    def in_own_order(self) -> Located:
         """Sorted by content, so that neither the rows' order nor their names can change a run."""
         answers, owner = flat_answers(self.table)
         given = np.bincount(owner, column_hashes(answers) % 2**32, len(self.table))
@@ -118,7 +116,7 @@ def _extracting(store: Pictures, reference: str) -> str:
     return f"Add the others with `pipeline extract --images DIR {into}`, or mend the questions"
 
 
-class Splits(Generic[Store]):
+class Splits[Store: Pictures]:
     """Holding out is decided here, so that training and every later score agree on it."""
 
     def __init__(
@@ -162,7 +160,7 @@ class Splits(Generic[Store]):
             self.division.folds and self._may_see_val and "val" not in names
         )
 
-    def member(self, part: int, parts: int) -> "Splits[Store]":
+    def member(self, part: int, parts: int) -> Splits[Store]:
         """The same splits, for a model that holds out that part of `labelled` in place of val."""
         made = copy.copy(self)
         made.division = structs.replace(self.division, part=part, parts=parts)

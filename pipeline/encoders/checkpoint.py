@@ -103,7 +103,7 @@ class Checkpoint:
         """Turns the many ways in which settings and weights can disagree into one refusal."""
         try:
             yield
-        except (PipelineError, OSError, MemoryError):
+        except PipelineError, OSError, MemoryError:
             raise
         except Exception as error:  # each library raises kinds of its own
             cause = " ".join(str(error).split())[:300]

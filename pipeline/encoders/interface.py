@@ -42,11 +42,11 @@ class Features(NamedTuple):
     prefix: Tensor  # (I, E, C): any class token, then any registers
 
     @classmethod
-    def of_maps(cls, maps: Tensor) -> "Features":
+    def of_maps(cls, maps: Tensor) -> Features:
         return cls(maps, maps[:, 0, :0])
 
     @classmethod
-    def of_tokens(cls, tokens: Tensor, extra: int | None) -> "Features":
+    def of_tokens(cls, tokens: Tensor, extra: int | None) -> Features:
         """Where `extra` is not known, there may be a class token."""
         side = math.isqrt(tokens.shape[1] - (extra or 0))
         extra = extra or int(tokens.shape[1] > side * side)
@@ -55,7 +55,7 @@ class Features(NamedTuple):
         return cls(tokens[:, extra:].unflatten(1, (side, side)), tokens[:, :extra])
 
     @classmethod
-    def of_rows(cls, rows: Tensor, grid: tuple[int, int]) -> "Features":
+    def of_rows(cls, rows: Tensor, grid: tuple[int, int]) -> Features:
         maps, extra = rows.tensor_split([grid[0] * grid[1]], 1)
         return cls(maps.unflatten(1, grid), extra.roll(1, 1))
 

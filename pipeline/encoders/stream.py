@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,18 +16,16 @@ from pipeline.system.prefetch import on_each_core, using_threads
 # Images of 224 px in one batch. A CPU is fastest while a batch's maps stay in its cache.
 CPU_BATCH, GPU_BATCH, LARGEST_BATCH = 4, 64, 64
 
-Features = TypeVar("Features")
 
-
-class Encoded(NamedTuple, Generic[Features]):
+class Encoded[Features](NamedTuple):
     jobs: list[Job]  # those that gave pixels, in order
     features: Features | None  # None when none did
     reasons: dict[str, str]  # by name, for the others
 
 
-def encode_all(
+def encode_all[Features](
     jobs: Sequence[Job], encoder: Encoder, finish: Callable[[Tensor], Features]
-) -> Generator[Encoded[Features], None, None]:
+) -> Generator[Encoded[Features]]:
     """A batch at a time, in order. `finish` is given its (I, K, C) on the thread that made them."""
     cores, batches = torch.get_num_threads(), in_batches(jobs, encoder, Reader())
     decode = partial(decode_batch, spec=encoder.spec)
@@ -50,7 +48,7 @@ def in_batches(jobs: Sequence[Job], encoder: Encoder, reader: Reader) -> Iterato
         yield [loaded(job, reader) for job in jobs[start : start + size]]
 
 
-def encode_batch(
+def encode_batch[Features](
     batch: Decoded, encoder: Encoder, finish: Callable[[Tensor], Features]
 ) -> Encoded[Features]:
     if batch.pixels is None:

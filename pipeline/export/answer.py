@@ -158,7 +158,7 @@ def _batch(model: Model, file: Path, **defaults: Any) -> bool:
                 given = json.loads(line)  # it may also have an id, or the right answer
                 asked = defaults | {key: given[key] for key in KEYS if given.get(key) is not None}
                 found = model.ask(**asked | {"image": file.parent / asked["image"]})
-            except (json.JSONDecodeError, KeyError, TypeError, AttributeError):
+            except json.JSONDecodeError, KeyError, TypeError, AttributeError:
                 found = {"error": f"Line {number} is not JSON such as {LINE}."}
             except ValueError as error:
                 found = {"error": str(error)}

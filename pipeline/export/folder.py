@@ -23,7 +23,7 @@ CHECKSUMS, SCRATCH = "checksums.json", ".unfinished"
 PACKAGE = "vqa_runtime"  # the copy's name, so that it can stand beside the real package
 IMPORT = re.compile(r"^ *from (pipeline[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 REQUIREMENTS = """\
-# For Python 3.11 or later. These three decide the answers, and were checked at these versions.
+# For Python 3.14 or later. These three decide the answers, and were checked at these versions.
 onnxruntime>={onnxruntime}
 pillow>={pillow}
 tokenizers>={tokenizers}

@@ -4,7 +4,6 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -25,8 +24,6 @@ from pipeline.system.files import printable
 from pipeline.system.tensors import Tensors
 
 INT8_SAMPLE, RANGE_SAMPLE = 32, 100
-
-Result = TypeVar("Result")
 
 
 def calibration_for(found: Listing, spec: Extraction, weights: Tensors) -> tuple[float, ...]:
@@ -96,7 +93,7 @@ def _spans(
     return _sample(ordered, RANGE_SAMPLE, lambda content: span_of(deep_values(content, rules)))
 
 
-def _sample(
+def _sample[Result](
     files: Sequence[tuple[str, Source]], count: int, use: Callable[[bytes], Result]
 ) -> dict[str, Result]:
     """By name, from the first pictures that can be used. Extraction reports the others."""

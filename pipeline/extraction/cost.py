@@ -32,7 +32,7 @@ class Cost(NamedTuple):
     text: float = 0.0  # a word or an answer
     spec: Extraction | None = None  # of any network but torchvision's ResNets
 
-    def on(self, device: torch.device, precision: str | None) -> "Cost":
+    def on(self, device: torch.device, precision: str | None) -> Cost:
         """As operations in the device's own floating point that take as long."""
         if self.spec is None:
             return self

@@ -30,7 +30,7 @@ class Handling:
     range: Range | None = None
 
     @staticmethod
-    def among(options: dict[str, Any]) -> "Handling":
+    def among(options: dict[str, Any]) -> Handling:
         fields = Handling.__dataclass_fields__
         return Handling(**{key: value for key, value in options.items() if key in fields})
 
@@ -45,7 +45,7 @@ class Request(Handling):
     size: int
 
     @classmethod
-    def of(cls, options: dict[str, Any], preset_name: str | None) -> "Request":
+    def of(cls, options: dict[str, Any], preset_name: str | None) -> Request:
         """Options that are not None override the preset, which overrides the defaults."""
         values: dict[str, Any] = DEFAULTS | (preset(preset_name).features if preset_name else {})
         values |= checked(options)
@@ -78,7 +78,7 @@ def checked(options: dict[str, Any]) -> dict[str, Any]:
 def _range(given: Any) -> Range:
     try:
         low, high = map(float, given.split(",") if isinstance(given, str) else given)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         low = high = math.nan
     if not (low < high and math.isfinite(high - low)):
         raise PipelineError(

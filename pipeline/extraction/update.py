@@ -50,7 +50,7 @@ def extract_folder(
     layout: Layout,
     weights: Tensors,
     device: torch.device,
-    cluster: "Cluster | None" = None,
+    cluster: Cluster | None = None,
     text: Tensors | None = None,
 ) -> Outcome:
     """Compute the images that are new, changed or lost to damage, and no others."""

@@ -121,7 +121,7 @@ class Fitting:
         is_apart = not (shared or holdout.shared_groups(train.table, val.table))
         return not parts or (is_apart and len(train.split) >= (parts - 1) * len(val.split))
 
-    def on_fold(self, path: Path, fold: tuple[int, int]) -> "Fitting":
+    def on_fold(self, path: Path, fold: tuple[int, int]) -> Fitting:
         return replace(self, path=path, fold=fold, _splits={}, _first={}, _best={})
 
     def run(self) -> list[dict[str, Any]]:

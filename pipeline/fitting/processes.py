@@ -24,7 +24,7 @@ from pipeline.training.train import train_job
 JOBS = "jobs"
 
 
-def shared_out(jobs: Sequence[Job], others: int) -> Generator[Job, None, None]:
+def shared_out(jobs: Sequence[Job], others: int) -> Generator[Job]:
     """This process's jobs: each takes the next that is free. It ends when the others' are done."""
     # -P, so that no file of the user's can hide a module.
     command = [sys.executable, "-P", "-c", f"from {__name__} import work; work()"]

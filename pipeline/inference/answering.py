@@ -54,7 +54,7 @@ def plan_for(
 
 def score_batches(
     model: Ensemble, inputs: Sequence[Examples], device: torch.device, plan: Sequence[NDArray]
-) -> Generator[Scored, None, None]:
+) -> Generator[Scored]:
     """`inputs` has each member's view of the questions."""
 
     def offer(rows: NDArray) -> tuple[Offered, ...]:

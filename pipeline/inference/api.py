@@ -145,7 +145,7 @@ def scored(
     return summary | ({"by": scores_by(groups, scores, units)} if groups else {})
 
 
-def _write(done: "Answered", run: Path, output: Path | None, other_pictures: bool) -> Path:
+def _write(done: Answered, run: Path, output: Path | None, other_pictures: bool) -> Path:
     """Other questions or pictures than the run's own get a file of their own.
 
     A pack's lies in the current folder.
@@ -174,7 +174,7 @@ def _write(done: "Answered", run: Path, output: Path | None, other_pictures: boo
     return file
 
 
-def _are_own(run: Path, done: "Answered") -> bool:
+def _are_own(run: Path, done: Answered) -> bool:
     """Whether the run's own store has these very pictures under the questions' names."""
     from pipeline.data.splits import Located
 

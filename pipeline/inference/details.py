@@ -31,7 +31,7 @@ def details_of(
     split: Split,
     answers: Sequence[str],
     rule: str | None,
-    done: "Answered | None" = None,
+    done: Answered | None = None,
 ) -> writers.Content:
     """`done` has what only a model can say of its answers. A results file has none."""
     added: dict[str, Sequence[Any]] = {"prediction": answers}
@@ -50,7 +50,7 @@ def details_of(
     return writers.Content(writers.output_names(names, [*added]), records, source)
 
 
-def _from_model(done: "Answered") -> dict[str, list[Any]]:
+def _from_model(done: Answered) -> dict[str, list[Any]]:
     rows = [
         Outcome(None, round(sure, 6), unfamiliar=" ".join(kinds)).as_row(0, done.model.calibrated)
         for sure, kinds in zip(done.confidence.tolist(), done.unfamiliar, strict=True)

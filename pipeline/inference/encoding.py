@@ -21,7 +21,7 @@ NO_FEATURES = Coded(torch.empty(0), None)  # for a model that does not look
 
 def encode_pictures(
     pictures: Sequence[Job], specs: Sequence[Extraction], encoders: Sequence[Encoder | None]
-) -> Generator[Features | str, None, None]:
+) -> Generator[Features | str]:
     """In order: each picture's features, rounded as in a store, or why it cannot be used."""
     if not pictures:
         return
@@ -37,7 +37,7 @@ def encode_pictures(
             yield next((part for part in parts if isinstance(part, str)), features)
 
 
-def _encoded(jobs: Sequence[Job], encoder: Encoder) -> Generator[Coded | str, None, None]:
+def _encoded(jobs: Sequence[Job], encoder: Encoder) -> Generator[Coded | str]:
     names = (job.name for job in jobs)
     with closing(encode_all(jobs, encoder, partial(_rounded, spec=encoder.spec))) as batches:
         for good, features, reasons in batches:
@@ -49,7 +49,7 @@ def _rounded(features: torch.Tensor, spec: Extraction) -> list[Coded]:
     return list(map_tensors(torch.Tensor.cpu, encode(features, spec.storage)).split(1))
 
 
-def _checked(jobs: Sequence[Job], spec: Extraction) -> Generator[Coded | str, None, None]:
+def _checked(jobs: Sequence[Job], spec: Extraction) -> Generator[Coded | str]:
     """For a model that does not look. A bad picture still marks its rows."""
     reader = Reader()
     for job in jobs:

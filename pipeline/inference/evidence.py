@@ -43,7 +43,7 @@ def covered_copies(picture: Image.Image) -> list[Job]:
     return [Job("given", copy) for copy in copies]
 
 
-def encoded(model: "TrainedRun", jobs: Sequence[Job]) -> list[Features]:
+def encoded(model: TrainedRun, jobs: Sequence[Job]) -> list[Features]:
     found = [*model.encode(jobs)]
     if reasons := [one for one in found if isinstance(one, str)]:
         raise PipelineError(f"Cannot use the image: {reasons[0]}.")
@@ -51,7 +51,7 @@ def encoded(model: "TrainedRun", jobs: Sequence[Job]) -> list[Features]:
 
 
 def chances(
-    model: "TrainedRun", pictures: Sequence[Features], question: Question, answer: str
+    model: TrainedRun, pictures: Sequence[Features], question: Question, answer: str
 ) -> list[float]:
     """The probability of one answer on each picture."""
     every = len(question.choices or model.vocabulary.answers)

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -13,10 +12,9 @@ from pipeline.system.console import say
 from pipeline.system.files import write_bytes
 
 SCORED = "scored_labels.bin"  # for each question, a hash of it and one of it with its answers
-Done = TypeVar("Done", bound=Answered)
 
 
-def with_changes_noted(done: Done) -> Done:
+def with_changes_noted[Done: Answered](done: Done) -> Done:
     """A question is known by its words and its picture, in whatever file it stands."""
     if not (done.run.path.is_dir() and done.split.answered):
         return done

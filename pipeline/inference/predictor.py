@@ -7,7 +7,7 @@ from contextlib import closing
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import numpy as np
 import pyarrow as pa
@@ -36,8 +36,6 @@ from pipeline.runs.trust import require_trust
 from pipeline.runs.weights import backbone_weights, best_model
 from pipeline.system.console import say, silenced
 from pipeline.system.devices import choose_device, without_tf32
-
-Key = TypeVar("Key")
 
 
 class TrainedRun:
@@ -80,7 +78,7 @@ class TrainedRun:
                 examples.factors = np.full(len(examples), factor)
         return inputs
 
-    def reweighted(self, factors: NDArray) -> "TrainedRun":
+    def reweighted(self, factors: NDArray) -> TrainedRun:
         """The same networks, with each member's weight times its factor."""
         other = copy.copy(self)
         other._factors, other.encoders = factors, self.encoders
@@ -135,7 +133,7 @@ class TrainedRun:
             for spec, runs in zip(self.specs, users, strict=True)
         ]
 
-    def encode(self, pictures: Sequence[Job]) -> Generator[Features | str, None, None]:
+    def encode(self, pictures: Sequence[Job]) -> Generator[Features | str]:
         """In order: each picture's features, or why it cannot be used."""
         return encode_pictures(pictures, self.specs, self.encoders)
 
@@ -158,9 +156,9 @@ class TrainedRun:
         with silenced():
             return self.explain_rows(self.inputs(table, sources), np.arange(len(keys)), top)
 
-    def answer_by_picture(
+    def answer_by_picture[Key](
         self, pictures: Sequence[Job], questions: Iterable[Iterable[tuple[Key, Question]]], top: int
-    ) -> Generator[tuple[Key, Explanation], None, None]:
+    ) -> Generator[tuple[Key, Explanation]]:
         """The one loop over new pictures: each is encoded once, and only a few are held.
 
         `questions` has each picture's in turn, under the keys that their answers come back with.
@@ -199,7 +197,7 @@ class TrainedRun:
         questions: Iterable[object],
         choices: Iterable[object],
         top: int = 2,
-    ) -> Generator[tuple[int, Explanation], None, None]:
+    ) -> Generator[tuple[int, Explanation]]:
         """Each row's number and answers, or its `error`; in the order of `pictures`, not of rows.
 
         `picture_of` gives each row's place among `pictures`. Those that no row has are not read.

@@ -200,7 +200,7 @@ def _answer(
 
 def _held_out_answers(
     model: TrainedRun, located: Located, jobs: list[Job]
-) -> Generator[tuple[int, Explanation], None, None]:
+) -> Generator[tuple[int, Explanation]]:
     """Each row's, from the members that `evaluate_on` would ask."""
     picture_of = located.images.of_question
     kinds, kind_of = np.unique(

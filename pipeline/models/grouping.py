@@ -17,11 +17,11 @@ class Grouping(NamedTuple):
     position: Tensor  # its place in the group, from 0
 
     @classmethod
-    def of(cls, counts: NDArray) -> "Grouping":
+    def of(cls, counts: NDArray) -> Grouping:
         owner, position = unroll(counts)
         return cls(len(counts), int(counts.max()), *map(torch.from_numpy, (owner, position)))
 
-    def one_each(self) -> "Grouping":
+    def one_each(self) -> Grouping:
         """The same members, each in a group of its own."""
         owner = torch.arange(len(self.owner), device=self.owner.device)
         return Grouping(len(owner), 1, owner, torch.zeros_like(owner))
@@ -72,6 +72,6 @@ class Words(NamedTuple):
     unseen: Tensor | None = None  # (T, units): vectors of words new to the run, zero elsewhere
 
     @classmethod
-    def of(cls, tokens: NDArray, lengths: NDArray, unseen: Tensor | None = None) -> "Words":
+    def of(cls, tokens: NDArray, lengths: NDArray, unseen: Tensor | None = None) -> Words:
         pairs = Grouping.of(np.repeat(lengths, lengths))
         return cls(torch.from_numpy(tokens).long(), Grouping.of(lengths), pairs, unseen)

@@ -56,7 +56,7 @@ class Batch(NamedTuple):
     grounds: Grounds | None = None
     named: Tensor | None = None  # (B, M, 2): an answer that the question names, and how; or zeros
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> Batch:
         return map_tensors(lambda tensor: tensor.to(device), self)
 
     def maps(self) -> tuple[Tensor, Tensor]:

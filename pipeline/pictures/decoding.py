@@ -78,7 +78,7 @@ def decode_ahead(
     batches: Iterable[Sequence[Job]],
     images: int,
     cores: int,
-) -> Generator[Decoded, None, None]:
+) -> Generator[Decoded]:
     """Feed a GPU. Pillow holds the interpreter's lock for too long for threads to fill one."""
     count = min(cores, MAX_DECODERS)
     if images < WORTH_PROCESSES:

@@ -40,7 +40,7 @@ def _private() -> Iterator[None]:
     try:
         with quietly():
             yield
-    except (BadImageError, MemoryError):
+    except BadImageError, MemoryError:
         raise
     except Exception:
         raise BadImageError("a DICOM file that is truncated or damaged") from None
@@ -118,7 +118,7 @@ def _group(scan: Any, name: str) -> Any:
 
 
 def _first(fields: Any, name: str) -> float | None:
-    element = fields[name] if name in fields else None  # noqa: SIM401 (`get` gives the value)
+    element = fields[name] if name in fields else None  # `get` would give the value
     if element is None or not element.VM:
         return None
     return float(element.value[0] if element.VM > 1 else element.value)

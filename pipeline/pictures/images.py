@@ -95,7 +95,7 @@ def deep_values(content: bytes, rules: int = PIXEL_RULES) -> NDArray:
 def _reasons() -> Iterator[None]:
     try:
         yield
-    except (BadImageError, MemoryError):
+    except BadImageError, MemoryError:
         raise
     except Image.DecompressionBombError:
         raise formats.too_large() from None

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from pipeline.pictures.formats import MAX_FILE_BYTES, BadImageError
 from pipeline.system.console import Progress
@@ -16,8 +16,6 @@ from pipeline.system.threads import cores, map_ahead
 READ_TOGETHER, MOST_THREADS = 64, 8
 # The name of a picture in a table: its row from 0, and its column unless that is the first.
 CELL = re.compile(r"(.*\.(?:parquet|pq))#([0-9]+)(?:\.([0-9]+))?", re.IGNORECASE | re.DOTALL)
-
-Result = TypeVar("Result")
 
 
 class Source(NamedTuple):
@@ -34,7 +32,7 @@ def file_stamp(path: str | Path) -> str | None:
     """Size and times: while they hold, a file need not be read again. None if there is no file."""
     try:
         status = os.stat(path)  # noqa: PTH116 (a Path would triple the time)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
     regular = stat.S_ISREG(status.st_mode)
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}" if regular else None
@@ -92,7 +90,7 @@ class Reader:
         return pictures[0]
 
 
-def read_all(
+def read_all[Result](
     sources: Mapping[str, Source], use: Callable[[bytes], Result], title: str
 ) -> dict[str, Result | BadImageError]:
     """By name, what `use` makes of each picture's bytes, or why there are none. On threads."""

@@ -15,7 +15,7 @@ class AnswerMap(msgspec.Struct, frozen=True):
     means: dict[str, str]  # by `answer_class`. No answer that is meant means a further one
 
     @classmethod
-    def of(cls, name: str, pairs: Iterable[tuple[str, str]]) -> "AnswerMap":
+    def of(cls, name: str, pairs: Iterable[tuple[str, str]]) -> AnswerMap:
         """If a means b and b means c, both mean c."""
         means: dict[str, str] = {}
 
@@ -31,7 +31,7 @@ class AnswerMap(msgspec.Struct, frozen=True):
         return cls(name, {spelling: last(spelling) for spelling in means})
 
     @classmethod
-    def joined(cls, maps: Iterable["AnswerMap | None"]) -> "AnswerMap | None":
+    def joined(cls, maps: Iterable[AnswerMap | None]) -> AnswerMap | None:
         """What any of them merges is merged."""
         given = [each for each in maps if each]
         name = " and ".join(dict.fromkeys(each.name for each in given))

@@ -209,5 +209,5 @@ def _literal(text: str) -> Any:
     except ValueError:
         try:
             return ast.literal_eval(text)
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        except ValueError, TypeError, SyntaxError, RecursionError, MemoryError:
             raise ValueError(f'cannot read the list {text[:60]}; write it as ["a", "b"]') from None

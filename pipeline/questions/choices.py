@@ -51,7 +51,7 @@ class Choices(NamedTuple):
     texts: Sequence[str]
     labels: Sequence[str] = ()  # where the file gives each choice one
 
-    def unprefixed(self) -> "Choices":
+    def unprefixed(self) -> Choices:
         """In `A: red`, `B: green`, the letters are labels, and no part of the choices."""
         if not self.texts or not LABELLED.fullmatch(self.texts[0]):
             return self

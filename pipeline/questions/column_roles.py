@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pipeline.errors import PipelineError
 from pipeline.questions.cells import answers_of, choices_of, image_of, text_of
@@ -14,7 +14,6 @@ from pipeline.questions.columns import Fields, name_key
 from pipeline.questions.formats.batches import Batch, Reading
 from pipeline.questions.formats.records import read_batches
 
-T = TypeVar("T")
 IMAGE_MARK = re.compile(r"\s*(?:<\|?(?:image(?:[ _]?[0-9]|_pad)?|vision_(?:start|end))\|?>\s*)+")
 
 
@@ -28,7 +27,7 @@ class ColumnRoles:
     earlier: bool = False  # as in `Reading`
 
     @classmethod
-    def read(cls, path: Path, reading: Reading) -> "ColumnRoles":
+    def read(cls, path: Path, reading: Reading) -> ColumnRoles:
         """The whole file. Fields that can fill no role are dropped as it is read."""
         numbers: list[int] = []
         kept: dict[str, list[Any]] = {}
@@ -63,7 +62,7 @@ class ColumnRoles:
         if problems := self.batch.problems:
             raise PipelineError(f"{self.where(min(problems))}: {problems[min(problems)]}.")
 
-    def column(self, role: str, read: Callable[[Any], T]) -> list[T]:
+    def column[T](self, role: str, read: Callable[[Any], T]) -> list[T]:
         return self._field(self.fields.get(role, ("",))[0], read)
 
     def images(self, folder: str) -> list[str]:
@@ -154,10 +153,10 @@ class ColumnRoles:
             return parts[0]
         return [[answer for part in row for answer in part] for row in zip(*parts, strict=True)]
 
-    def _field(self, name: str, read: Callable[[Any], T]) -> list[T]:
+    def _field[T](self, name: str, read: Callable[[Any], T]) -> list[T]:
         return self._read(self.batch.columns.get(name) or [None] * len(self), read, name)
 
-    def _read(self, cells: Iterable[Any], read: Callable[[Any], T], name: str = "") -> list[T]:
+    def _read[T](self, cells: Iterable[Any], read: Callable[[Any], T], name: str = "") -> list[T]:
         values = []
         for at, cell in enumerate(cells):
             try:

@@ -119,7 +119,7 @@ class DataSet:
         named = (path.absolute().with_suffix("") for path in files)
         return [printable((path if path.is_dir() else path.parent).resolve()) for path in named]
 
-    def read_afresh(self) -> "DataSet":
+    def read_afresh(self) -> DataSet:
         """The same files, without what a run remembered of them."""
         return replace(self, remembered=None)
 
@@ -162,7 +162,9 @@ class DataSet:
             if any(source.forced for source in sources):
                 files[name] = [s for s in sources if s.forced or self._is_added(s)]
                 if passed := [s.path for s in sources if s not in files[name]]:
-                    say(f"--data {name}=PATH takes the place of the '{name}' of {examples(passed)}.")
+                    say(
+                        f"--data {name}=PATH takes the place of the '{name}' of {examples(passed)}."
+                    )
                 continue
             if len({source.split for source in sources} - {""}) > 1:
                 raise PipelineError(
@@ -174,7 +176,9 @@ class DataSet:
 
     def _is_added(self, source: QuestionFile) -> bool:
         """Whether the user named it, and nothing gives it a split."""
-        return ("", source.path) in self.given and not (source.split or any(self.split_cells(source)))
+        return ("", source.path) in self.given and not (
+            source.split or any(self.split_cells(source))
+        )
 
     def split_cells(self, source: QuestionFile) -> list[str]:
         """The values of the file's split column."""

@@ -3,7 +3,6 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +14,7 @@ from pipeline.questions.table import distinct
 SHARE = 0.1
 SEED = 0  # not the run's seed: runs with different seeds must be scored on the same pictures
 
-Texts: TypeAlias = Sequence[str] | pa.ChunkedArray
+type Texts = Sequence[str] | pa.ChunkedArray
 
 
 def hold_out(keys: Texts, groups: Texts) -> NDArray[np.bool_]:

@@ -224,7 +224,7 @@ def is_other_file(first: Path, second: Path) -> bool:
         return second.is_file() and not (
             first.samefile(second) or filecmp.cmp(first, second, False)
         )
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return False
 
 

@@ -56,7 +56,7 @@ class Rows:
         self._fields = self._reading.required(path, self.names)
 
     @classmethod
-    def of(cls, data: DataSet, source: QuestionFile) -> "Rows":
+    def of(cls, data: DataSet, source: QuestionFile) -> Rows:
         """The file as its data set reads it."""
         return cls(source.path, data.columns_for(source), data.remembered == EARLIER)
 

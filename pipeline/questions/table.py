@@ -70,13 +70,13 @@ class Split:
     def omissions(self) -> dict[str, int]:
         return {cause: len(self.omitted.get(cause, ())) for cause in CAUSES}
 
-    def including(self, cause: str) -> "Split":
+    def including(self, cause: str) -> Split:
         """With the rows that were omitted for this cause, at its end."""
         others = {key: rows for key, rows in self.omitted.items() if key != cause}
         table = pa.concat_tables([self.table, self.omitted[cause]])
         return replace(self, table=table, omitted=others)
 
-    def merged(self, answer_map: AnswerMap) -> "Split":
+    def merged(self, answer_map: AnswerMap) -> Split:
         answers, owner = flat_answers(self.table)
         offsets = np.searchsorted(owner, np.arange(len(self) + 1)).astype(np.int32)
         meant = answer_map.apply(answers.to_pylist(), self.table["choices"].take(owner))
@@ -86,14 +86,14 @@ class Split:
         )
         return replace(self, table=table, answer_map=answer_map)
 
-    def as_written(self) -> "Split":
+    def as_written(self) -> Split:
         """Without its answer map."""
         if self.answer_map is None:
             return self
         table = with_column(self.table, "answers", self.table["written"])
         return replace(self, table=table, answer_map=None)
 
-    def filter(self, mask: ArrayLike, name: str | None = None) -> "Split":
+    def filter(self, mask: ArrayLike, name: str | None = None) -> Split:
         return replace(self, name=name or self.name, table=self.table.filter(np.asarray(mask)))
 
 

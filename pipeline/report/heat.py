@@ -28,13 +28,13 @@ class Heat(NamedTuple):
     top: float  # the weight of level 1, as a multiple of an even share or as a fall in probability
 
     @classmethod
-    def of(cls, weights: NDArray) -> "Heat":
+    def of(cls, weights: NDArray) -> Heat:
         shares = weights * weights.size / max(float(weights.sum()), 1e-12)
         top = max(LEAST_TOP, float(shares.max()))
         return cls((shares / top).astype(np.float32), top)
 
     @classmethod
-    def of_drops(cls, drops: NDArray) -> "Heat":
+    def of_drops(cls, drops: NDArray) -> Heat:
         top = max(LEAST_DROP, float(drops.max()))
         return cls((drops / top).astype(np.float32), top)
 

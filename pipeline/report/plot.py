@@ -28,7 +28,7 @@ EVIDENCE = "What the answer rests on"
 COLOURS = LinearSegmentedColormap.from_list("heat", np.array(STOPS)[:, :3] / 255)
 
 
-def draw(path: Path, picture: Image.Image, explained: "Explanation") -> None:
+def draw(path: Path, picture: Image.Image, explained: Explanation) -> None:
     if (kind := path.suffix.lower()[1:]) not in FORMATS:
         raise PipelineError(f"A plot's file name must end in one of: {', '.join(FORMATS)}.")
     check_output(path, SUBJECT, "--plot")
@@ -48,7 +48,7 @@ def draw(path: Path, picture: Image.Image, explained: "Explanation") -> None:
             figure.savefig(partial, format=kind, dpi=100)
 
 
-def _figure(picture: Image.Image, explained: "Explanation", fonts: Fonts) -> Figure:
+def _figure(picture: Image.Image, explained: Explanation, fonts: Fonts) -> Figure:
     heats = {}
     if explained.evidence is not None:
         heats[EVIDENCE] = Heat.of_drops(explained.evidence)

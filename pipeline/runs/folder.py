@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 from safetensors import SafetensorError, safe_open
@@ -106,7 +106,7 @@ class Run:
         store = self.manifest.store
         return store if isinstance(store, str) else str(store.follow(self.path))
 
-    def open_store(self) -> "FeatureStore":
+    def open_store(self) -> FeatureStore:
         from pipeline.runs.stores import own_store
 
         return own_store(self)
@@ -153,11 +153,8 @@ class Run:
         return Position(self.history()).finished(self.manifest)
 
 
-Member = TypeVar("Member", bound=Saved, covariant=True)
-
-
 @dataclass(frozen=True)
-class SavedModel(Generic[Member]):
+class SavedModel[Member: Saved]:
     """What --run names: one model's folder, the candidates that `fit` kept, or a pack of either."""
 
     path: Path

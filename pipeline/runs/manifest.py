@@ -24,7 +24,7 @@ class Link(msgspec.Struct, frozen=True):
     relative: str
 
     @classmethod
-    def to(cls, target: Path, run: Path) -> "Link":
+    def to(cls, target: Path, run: Path) -> Link:
         absolute = os.path.abspath(target)  # noqa: PTH100 (links in the path are kept)
         return cls(printable(absolute), printable(relative_path(absolute, run.absolute())))
 

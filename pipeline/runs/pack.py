@@ -110,7 +110,7 @@ def read_pack(path: Path) -> SavedModel[Packed]:
         if contents.compressed:
             tensors = decompress(tensors, contents.compressed)
         members = [Packed(path, member, tensors, contents) for member in contents.members]
-    except (SafetensorError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except SafetensorError, ValueError, KeyError, TypeError, AttributeError, RecursionError:
         raise PipelineError(
             f"{path} is not a pack, or is damaged or cut short. {MEND} For a run, give its folder."
         ) from None

@@ -137,7 +137,7 @@ def _align(
             # A row that `predict` could not answer has its `error`, and no prediction.
             answer = record[answer_key]
             given.append(as_text(answer if "error" in record else _filled(answer)))
-        except (KeyError, TypeError, ValueError):
+        except KeyError, TypeError, ValueError:
             raise PipelineError(
                 f"{source}, record {number}: expected '{id_key}' and '{answer_key}', each text "
                 f"or a number, and found {shown(record)}."

@@ -10,7 +10,7 @@ class Coded(NamedTuple):
     codes: Tensor  # (I, K, C) uint8 or float16
     ranges: Tensor | None  # (I, 2, C) float32, with uint8: value = ranges[0] + code × ranges[1]
 
-    def split(self, images: int) -> list["Coded"]:
+    def split(self, images: int) -> list[Coded]:
         parts = (slice(start, start + images) for start in range(0, len(self.codes), images))
         ranges = self.ranges
         return [Coded(self.codes[p], None if ranges is None else ranges[p]) for p in parts]

@@ -30,7 +30,7 @@ class Layout(msgspec.Struct, frozen=True):
     weights_source: str | None  # where the weights came from; the identity has their hash
 
     @classmethod
-    def new(cls, identity: Identity, weights_source: str | None) -> "Layout":
+    def new(cls, identity: Identity, weights_source: str | None) -> Layout:
         rows = min(MAX_SHARD_ROWS, max(1, MAX_SHARD_BYTES // row_bytes(identity)))
         return cls(FORMAT, identity, rows, weights_source)
 

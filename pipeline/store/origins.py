@@ -68,5 +68,5 @@ def changed(store: Folder, index: Mapping[str, Entry], names: Iterable[str]) -> 
 def _remembered(store: Folder) -> dict[str, str]:
     try:
         return dict(json.loads(store.read(STAMPS))) if store.local else {}
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         return {}

@@ -63,7 +63,7 @@ class FeatureStore:
         self._shards = ShardReader(folder, self.layout, sizes)
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> "FeatureStore":
+    def open(cls, path: str | os.PathLike[str]) -> FeatureStore:
         return cls(path)
 
     def __len__(self) -> int:

@@ -135,7 +135,7 @@ class S3Folder:
 
         try:
             self._lease, self._renewed = self._connection.with_retries(request)
-        except (ConflictError, FileNotFoundError):
+        except ConflictError, FileNotFoundError:
             self._renewed = 0
             # Our own write may have landed though its answer was lost, and may be old by now.
             with suppress(FileNotFoundError):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 import boto3
 from botocore import exceptions
@@ -18,8 +18,6 @@ from botocore.utils import get_environ_proxies
 from urllib3.exceptions import HTTPError
 
 from pipeline.errors import PipelineError
-
-Result = TypeVar("Result")
 
 CONNECT_SECONDS, ANSWER_SECONDS = 5, 15  # together, well within the writer's lease
 FIRST_CONTACT_SECONDS = 2
@@ -84,7 +82,7 @@ class Connection:
                 self._client = client
             return self._client
 
-    def with_retries(self, request: Callable[[Any], Result]) -> Result:
+    def with_retries[Result](self, request: Callable[[Any], Result]) -> Result:
         """Make a request with the client, riding out a restart of the server."""
         began = time.monotonic()
         for attempt in count():

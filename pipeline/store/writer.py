@@ -78,7 +78,7 @@ def _clear(folder: Folder, layout: Layout) -> None:
 
 
 @contextmanager
-def writing(folder: Folder, layout: Layout) -> Iterator["StoreWriter"]:
+def writing(folder: Folder, layout: Layout) -> Iterator[StoreWriter]:
     """Lock the store, creating it if need be, and drop whatever is damaged or unfinished."""
     harmless = (INDEX, DERIVED, "lost+found")
     present = [name for name in folder.listing() if name[0] != "." and name not in harmless]
@@ -92,7 +92,7 @@ def writing(folder: Folder, layout: Layout) -> Iterator["StoreWriter"]:
         writer = StoreWriter(folder, existing, pool)
         try:
             yield writer
-        except (KeyboardInterrupt, PipelineError):
+        except KeyboardInterrupt, PipelineError:
             with suppress(OSError):  # keep what is already computed, if the disk allows
                 writer.flush()
             raise

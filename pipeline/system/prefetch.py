@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +11,6 @@ from torch import Tensor
 
 from pipeline.system.threads import map_ahead
 
-Item = TypeVar("Item")
-Nest = TypeVar("Nest")
 GPU_READERS = 4
 
 
@@ -33,9 +31,9 @@ def using_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def on_each_core(
+def on_each_core[Item, Nest](
     function: Callable[[Item], Nest], items: Iterable[Item], count: int, device: torch.device
-) -> Generator[Nest, None, None]:
+) -> Generator[Nest]:
     """`map` over `count` items, one to a core, so that none waits for another after each layer.
 
     A few items share the cores out.
@@ -52,9 +50,9 @@ def on_each_core(
         yield from map_ahead(alone, items, cores, 2 * cores)
 
 
-def prefetched(
+def prefetched[Item, Nest](
     make: Callable[[Item], Nest], items: Iterable[Item], device: torch.device
-) -> Generator[Nest, None, None]:
+) -> Generator[Nest]:
     """Each item's tensors on the device. Only a few are made ahead, so memory stays flat."""
     if device.type == "cpu":
         return map_ahead(make, items, threads=1, ahead=2)

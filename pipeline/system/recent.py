@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from threading import Lock
-from typing import TypeVar
-
-Value = TypeVar("Value")
 
 
-def remembering(
+def remembering[Value](
     compute: Callable[[list[str]], Iterable[Value]], most: int = 4096
 ) -> Callable[[Sequence[str]], list[Value]]:
     kept, lock = dict[str, Value](), Lock()

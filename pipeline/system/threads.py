@@ -4,10 +4,6 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def cores() -> int:
@@ -17,16 +13,16 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-def map_ahead(
+def map_ahead[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int
-) -> Generator[Result, None, None]:
+) -> Generator[Result]:
     """Like `map`, in order, with at most `ahead` results waiting to be taken."""
     return map_ahead_on(ThreadPoolExecutor(threads), function, items, ahead)
 
 
-def map_ahead_on(
+def map_ahead_on[Item, Result](
     pool: Executor, function: Callable[[Item], Result], items: Iterable[Item], ahead: int
-) -> Generator[Result, None, None]:
+) -> Generator[Result]:
     """As `map_ahead`, on a pool that is shut down afterwards."""
     waiting: deque[Future[Result]] = deque()
     try:

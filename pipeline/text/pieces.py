@@ -20,7 +20,7 @@ class Pieces:
         self.tokenizer.no_padding()
 
     @classmethod
-    def of_minilm(cls, spread: float) -> "Pieces":
+    def of_minilm(cls, spread: float) -> Pieces:
         mend = "train from random word vectors with --set word_vectors=none"
         tokenizer = bytearray(fetch(MINILM, "tokenizer.json", mend).read_bytes())
         with safe_open(fetch(MINILM, "model.safetensors", mend), "pt") as file:

@@ -33,7 +33,7 @@ class Vocabulary:
     answers: list[str]
 
     @classmethod
-    def of(cls, table: pa.Table, most_answers: int) -> "Vocabulary":
+    def of(cls, table: pa.Table, most_answers: int) -> Vocabulary:
         """Every word, and the most frequent answers, each in its most frequent spelling."""
         words = sorted(_words_of(distinct(table["question"])[0]))
         spellings, codes = distinct(flat_answers(table)[0])

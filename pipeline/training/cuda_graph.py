@@ -33,7 +33,7 @@ class Capacity(NamedTuple):
     masked: int
 
     @classmethod
-    def of(cls, given: TrainBatch) -> "Capacity":
+    def of(cls, given: TrainBatch) -> Capacity:
         (words, images, features, mask, *_), wanted = given
         return cls(
             words.questions.groups,
@@ -47,7 +47,7 @@ class Capacity(NamedTuple):
             mask is not None,
         )
 
-    def grown(self, needed: "Capacity") -> "Capacity":
+    def grown(self, needed: Capacity) -> Capacity:
         varying = ("words", "pairs", "images", "answers")
         if 0 < self.locations != needed.locations:
             needed = needed._replace(masked=True)

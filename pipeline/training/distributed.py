@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from pipeline.system import console
 from pipeline.system.devices import claim_device
 from pipeline.system.threads import cores
 
-Result = TypeVar("Result")
 # A rank that hangs ends the job soon. Only the leader's own work, such as a cache, may take hours.
 STEP_TIMEOUT, LEADER_TIMEOUT = timedelta(minutes=10), timedelta(days=1)
 
@@ -36,7 +35,7 @@ class Ranks:
         """Only the leader writes and prints."""
         return self.rank == 0
 
-    def on_leader(self, action: Callable[[], Result]) -> Result:
+    def on_leader[Result](self, action: Callable[[], Result]) -> Result:
         """Run `action` once. Every rank waits, and gets its result or its refusal."""
         if self.count == 1:
             return action()

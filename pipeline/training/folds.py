@@ -38,7 +38,7 @@ class Scores(NamedTuple):
     disputed: list[Dispute]
 
     @classmethod
-    def of(cls, done: Evaluation) -> "Scores":
+    def of(cls, done: Evaluation) -> Scores:
         summary = summarize(done.split, done.answers, done.rule)
         return cls(
             str(done.run.path),

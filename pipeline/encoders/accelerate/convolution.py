@@ -35,7 +35,7 @@ class Convolution(nn.Module):
         self.register_buffer("weight", weight.to(memory_format=torch.channels_last), False)
         self.register_buffer("bias", bias, False)
 
-    def for_inference(self, device: torch.device, dtype: torch.dtype) -> "Convolution":
+    def for_inference(self, device: torch.device, dtype: torch.dtype) -> Convolution:
         self.fused = device.type == "cpu" and _fusable(dtype)
         return self.to(device, dtype)
 
@@ -76,5 +76,5 @@ def _fusable(dtype: torch.dtype) -> bool:
             x, shortcut = x.to(dtype), shortcut.to(dtype)
             private = torch.stack([layer(x), layer(x, shortcut)])
         return bool((private - public).norm() < 0.02 * public.norm())
-    except (AttributeError, RuntimeError, TypeError):
+    except AttributeError, RuntimeError, TypeError:
         return False

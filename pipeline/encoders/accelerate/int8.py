@@ -100,7 +100,7 @@ def has_kernel(dtype: torch.dtype) -> bool:
     expected = _Product(weight, LOW, torch.float32, fast=False)(codes)
     try:
         found = _Product(weight, LOW, dtype, fast=True)(codes)
-    except (AttributeError, RuntimeError):
+    except AttributeError, RuntimeError:
         return False
     return torch.allclose(found.float(), expected, rtol=0.01, atol=1)
 

@@ -96,6 +96,6 @@ def kernels_agree(dtype: torch.dtype) -> bool:
             found = Linear(layer, dtype, activation, packed=True)(x)
             if not (found - expected).norm() < 0.02 * expected.norm():
                 return False
-    except (AttributeError, RuntimeError):
+    except AttributeError, RuntimeError:
         return False
     return True

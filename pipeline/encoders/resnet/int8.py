@@ -35,7 +35,7 @@ def _kernels_hold(bits: int) -> bool:
         for private in (False, True):
             layers = (_Convolution(exact, (1, 0), 4e4, (9, 0), bits, private) for _ in range(2))
             results.append(torch.stack([next(layers)(x), next(layers)(x, x.clone())]).int())
-    except (AttributeError, RuntimeError, TypeError):
+    except AttributeError, RuntimeError, TypeError:
         return False
     return bool((results[0] - results[1]).abs().max() <= 1)
 

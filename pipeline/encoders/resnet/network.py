@@ -109,7 +109,7 @@ class Backbone(nn.Module):
             if buffer.is_floating_point():
                 buffer.data = buffer.data.to(dtype)
 
-    def for_inference(self, device: torch.device, dtype: torch.dtype) -> "Backbone":
+    def for_inference(self, device: torch.device, dtype: torch.dtype) -> Backbone:
         for module in self.modules():
             if isinstance(module, Convolution):
                 module.for_inference(device, dtype)

@@ -106,7 +106,7 @@ def _part(config: Config, key: str) -> Config:
 def _colour(source: str, values: Any) -> Colour:
     try:
         red, green, blue = map(float, values)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise _unusable(source, values) from None
     return red, green, blue
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from pipeline.questions.columns import (
     EARLIER_CHOICE,
@@ -15,7 +15,6 @@ from pipeline.questions.columns import (
     require_fields,
 )
 
-T = TypeVar("T")
 Numbered = tuple[int, Any]  # a record and its row in the file. A ValueError stands for a bad one
 
 
@@ -65,7 +64,7 @@ class Batch:
     unfolded: bool = False  # whether a record of the file became several
 
     @classmethod
-    def of(cls, records: Sequence[Numbered], unfolded: bool = False) -> "Batch":
+    def of(cls, records: Sequence[Numbered], unfolded: bool = False) -> Batch:
         problems = {
             at: str(record) if isinstance(record, ValueError) else "expected named fields"
             for at, (_, record) in enumerate(records)
@@ -82,7 +81,7 @@ class Batch:
         return {name: cells[at] for name, cells in self.columns.items()}
 
 
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+def chunks[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
     rest = iter(items)
     while chunk := list(islice(rest, size)):
         yield chunk

@@ -25,7 +25,7 @@ def shown_as(value: object, code: str) -> str | None:
         if isinstance(value, int | float):
             return _number(Decimal(f"{value:.{SIGNIFICANT_DIGITS}g}"), sections).strip()
         return _moment(value, sections[0]).strip()
-    except (ValueError, ArithmeticError):
+    except ValueError, ArithmeticError:
         return None
 
 

@@ -36,7 +36,7 @@ def workbook(path: Path, reading: Reading) -> Iterator[Batch]:
         try:
             sheets = _sheets(path, file, PEEKED_ROWS if reading.first_only else None)
             yield from _batches(path, sheets, reading)
-        except (PipelineError, MemoryError):
+        except PipelineError, MemoryError:
             raise
         except Exception as error:  # on a damaged file, the libraries raise all kinds
             raise PipelineError(
@@ -48,7 +48,7 @@ def unpacked_size(path: Path) -> int:
     try:
         with zipfile.ZipFile(path) as archive:
             return sum(member.file_size for member in archive.infolist())
-    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+    except zipfile.BadZipFile, ValueError, NotImplementedError:
         return path.stat().st_size
 
 
