@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pipeline.encoders.defaults import BLIP, DEFAULT_SOURCES, SIGLIP
 from pipeline.settings import MINILM
+from pipeline.system.hub import discreetly
 
 NETWORKS = (DEFAULT_SOURCES[SIGLIP], DEFAULT_SOURCES[BLIP], MINILM)
 
@@ -17,7 +18,8 @@ def outline(folder: Path) -> None:
     from huggingface_hub import snapshot_download
 
     for name in NETWORKS:
-        snapshot_download(name, cache_dir=folder, allow_patterns=["*.json", "*.txt", "*.model"])
+        with discreetly():
+            snapshot_download(name, cache_dir=folder, allow_patterns=["*.json", "*.txt"])
 
 
 def fill(folder: Path) -> None:

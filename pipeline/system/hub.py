@@ -9,6 +9,8 @@ from typing import Any
 from pipeline.errors import PipelineError
 from pipeline.system.console import say
 
+LONGEST_WAIT = 86_400  # seconds. The client's connection fails on a timeout past 24 days
+
 
 class Repository:
     """One revision of `owner/model[@revision]`: the Hub's, or the cache's if the Hub fails."""
@@ -99,7 +101,7 @@ class Repository:
     @contextmanager
     def _refusing(self, name: str) -> Iterator[None]:
         try:
-            with _discreetly():
+            with discreetly():
                 yield
         except Exception as error:  # the client raises many unrelated kinds, its HTTP library's too
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES):
@@ -124,11 +126,13 @@ def fetch(repository: str, name: str, mend: str) -> Path:
 
 
 @contextmanager
-def _discreetly() -> Iterator[None]:
+def discreetly() -> Iterator[None]:
     """No telemetry, and no line for each retry before our one message."""
     from huggingface_hub import constants
     from huggingface_hub.utils import logging
 
+    for timeout in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+        setattr(constants, timeout, min(getattr(constants, timeout), LONGEST_WAIT))
     before = constants.HF_HUB_DISABLE_TELEMETRY, logging.get_verbosity()
     constants.HF_HUB_DISABLE_TELEMETRY = True
     logging.set_verbosity_error()

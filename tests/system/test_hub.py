@@ -116,6 +116,11 @@ def test_what_the_hubs_own_client_downloaded_serves_offline(hub):
         checkpoint.has("unfetched.json")
 
 
+def test_a_timeout_that_stands_for_never_still_connects(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    assert Checkpoint("owner/model").json("config.json")["model_type"] == "dinov2"
+
+
 def test_a_lost_connection_does_not_pass_for_a_missing_file(hub):
     identity("a.zarr")
     next(Path("cache").glob("*/snapshots/*/preprocessor_config.json")).unlink()
