@@ -104,7 +104,8 @@ def predict(
             sure.append(chance.where(logits.isfinite().all(1), torch.nan))
             if keep is not None and kept is not None and (wanted := np.isin(rows, keep)).any():
                 wide = functional.pad(logits, (0, width - logits.shape[1]), value=2 * ABSENT)
-                kept[np.searchsorted(keep, rows[wanted])] = wide[np.flatnonzero(wanted)]
+                places = np.searchsorted(keep, rows[wanted])
+                kept[places.tolist()] = wide[np.flatnonzero(wanted).tolist()]
             progress.advance(len(rows))
     numbers, confidence = np.full((len(examples), 2), -1), np.zeros(len(examples), np.float32)
     if plan:

@@ -49,7 +49,7 @@ def tiff_header(content: bytes, rules: int) -> Header | None:
         differs |= not ours
     if not (differs or (rules > 1 and ours)) and page.compression in PILLOW_COMPRESSIONS:
         return None
-    surplus = stack.sizes["channel"] > 3 if stack else page.samplesperpixel > 4
+    surplus = stack.sizes["C"] > 3 if stack else page.samplesperpixel > 4
     traits = Traits(deep, managed=further and not deep, surplus=surplus, needs_rules_3=differs)
     return Header(traits, partial(_read, page, stack))
 
@@ -99,7 +99,7 @@ def _channels(series: Any) -> Any:
     page = series.keyframe
     pages = math.prod(series.shape) // math.prod(page.shaped)
     if page.imagedepth > 1 or (
-        pages > 1 and (series.sizes.get("channel") != pages or page.samplesperpixel > 1)
+        pages > 1 and (series.sizes.get("C") != pages or page.samplesperpixel > 1)
     ):
         raise several_frames()
     return series if pages > 1 else None

@@ -32,7 +32,7 @@ class Memo:
         if not kept.all():
             others, owner = np.unique(numbers[~kept], return_inverse=True)
             for rows, made in zip(found, self._make(others), strict=True):
-                rows[np.flatnonzero(~kept)] = made[owner]
+                rows[torch.from_numpy(~kept)] = made[torch.from_numpy(owner)]
         return found
 
     def _keep(self, block: int) -> None:

@@ -1,6 +1,5 @@
 """Settings that last as long as the process. They are for commands, never for the Python API."""
 
-import atexit
 import ctypes
 import gc
 import os
@@ -22,9 +21,8 @@ def share_cores() -> None:
 
 def tune_memory() -> None:
     # transformers' imports make a million lasting objects. Searching them for cycles, again and
-    # again and once more at exit, takes over a second.
+    # again, takes over a second.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
     # Batches differ in shape, and oneDNN would keep hundreds of megabytes of kernels for shapes
     # that never return. These hold what one step needs.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")

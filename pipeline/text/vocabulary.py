@@ -87,7 +87,7 @@ class Vocabulary:
         spellings, codes = distinct(flat_answers(table)[0])
         given = np.bincount(self.answer_numbers(spellings)[codes] + 1)[1:]
         has_choices = pc.list_value_length(table["choices"]).to_numpy().any()
-        answers = self.answers if has_choices else self.answers[: max(FEW, (given > 1).sum())]
+        answers = self.answers if has_choices else self.answers[: max(FEW, int(sum(given > 1)))]
         texts, text_of = distinct(table["question"])
         tokens, lengths = self.encode(texts)
         uses = np.bincount(tokens, np.repeat(np.bincount(text_of), lengths))

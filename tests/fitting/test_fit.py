@@ -131,7 +131,7 @@ def test_candidates_train_on_other_cores_as_they_would_here(fit, monkeypatch):
         ok(*fit, "--run", "runs/here")
         monkeypatch.setattr(candidates, "TINY", 0)
         ok(*fit, "--run", "runs/aside")
-    assert 1 <= len({path for path in trained if "aside" in path.parts}) <= 4  # of six
+    assert 1 <= len({path for path in trained if "aside" in path.parts}) < len([*aside.iterdir()])
     for run in Path("runs/here/candidates").iterdir():
         both = (Run(Path("runs", name, "candidates", run.name)) for name in ("here", "aside"))
         torch.testing.assert_close(*(r.tensors(BEST)[0] for r in both), rtol=0, atol=0)

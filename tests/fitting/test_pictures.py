@@ -157,8 +157,7 @@ def test_repeating_fit_mends_what_was_deleted(fit, lost):
     if lost == "list":
         Path("runs/default/index.parquet").write_text("damaged")
     else:
-        alone = run.path.with_name("question-only-1")  # val is large, so each part has one
-        gone = {"store": run.store, "member": run.path}.get(lost, alone)
+        gone = {"store": run.store, "member": run.path}.get(lost, run.path.with_name(lost))
         shutil.rmtree(gone)
     said = invoke("report").stderr if lost == "question-only" else refused("eval")
     assert "`pipeline fit`" in said and "pipeline train" not in said and "extract" not in said

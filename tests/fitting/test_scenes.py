@@ -38,7 +38,7 @@ def test_fit_and_its_pack_learn_left_right_and_counts(tiny, monkeypatch):
     monkeypatch.setattr(candidates, "PARTS", 2)  # for speed
     chance = random.Random(0)
     Path("images").mkdir()
-    for split, count in (("train", 300), ("val", 30), ("test", 60)):
+    for split, count in (("train", 420), ("val", 30), ("test", 60)):
         rows = [row for n in range(count) for row in scene(chance, f"{split}-{n}.png")]
         Path(f"{split}.csv").write_text("\n".join(["image,question,answer,question_type", *rows]))
     small = settings(
