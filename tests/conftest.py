@@ -62,6 +62,14 @@ def no_waiting_for_the_disk():
         yield
 
 
+@pytest.fixture(scope="module")
+def two_members():
+    """`fit` then takes half as long."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pipeline.fitting.candidates.PARTS", 2)
+        yield
+
+
 @pytest.fixture
 def float32(monkeypatch):
     """A processor without bfloat16, on which every run computes in float32."""

@@ -18,6 +18,7 @@ from pipeline.encoders.defaults import BLIP, DEFAULT_SOURCES, SIGLIP
 from tests.support.project import TINY, invoke, ok, settings
 from tests.support.tables import read_rows
 
+pytestmark = pytest.mark.usefixtures("two_members")
 ROOT = Path(__file__).parents[2]
 # These never end, or need a server or others' features. Other tests run their like.
 ONLY_PARSED = re.compile(r"pipeline serve|s3://|tcp://|--workers|obj36|\.h5|--split submission")

@@ -3,12 +3,18 @@ from pathlib import Path
 import numpy as np
 
 import pipeline
+from pipeline.cli.demo import command
 from pipeline.cli.demo.data import image_path, scenes
 from pipeline.cli.demo.scenes import CELLS
-from tests.support.project import ok, refused
+from tests.support.project import ok, refused, settings
 
 
-def test_the_demo_uses_the_picture_and_looks_at_the_asked_object():
+def test_the_demo_uses_the_picture_and_looks_at_the_asked_object(monkeypatch):
+    run, narrow = command._run, settings(scales=7, classifier_width=128, visual_relations="false")
+    monkeypatch.setattr(command, "EPOCHS", 9)  # these make it quicker
+    monkeypatch.setattr(
+        command, "_run", lambda *words: run(*words, *narrow * (words[1] == "train"))
+    )
     result = ok("demo", "--scenes", 750)
     assert result["overall"] > result["question_only"]["overall"] + 25
 

@@ -18,6 +18,7 @@ from tests.support import checkpoints, pretend_gpu
 from tests.support.project import SMALL, TINY, ok, relative_error, settings, write_project
 from tests.support.server import send, serving
 
+pytestmark = pytest.mark.usefixtures("two_members")
 PRETEND, _, DEVICE = os.environ["TEST_DEVICE"].rpartition("-")
 ON_DEVICE, ON_CPU = ("--device", DEVICE), ("--device", "cpu")
 EXACT = ("--precision", "fp32")

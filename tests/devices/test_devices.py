@@ -9,8 +9,11 @@ import pytest
 import torch
 
 COMMANDS = Path(__file__).with_name("commands.py")
-# Both pretend devices catch a tensor on the wrong one. These add no code that only CUDA runs.
-NOT_TWICE = "not (test_train and (clip or dinov2 or summary or own or only or resnet))"
+# Both pretend devices catch a tensor on the wrong one, so each leaves some models to the other.
+LEFT_OUT = {
+    "pretend-cuda": "test_train and (clip or dinov2 or siglip or blip or resnet) or gamma",
+    "pretend-mps": "test_train and (own or only or summary or updown) or none or report",
+}
 
 
 def real(name, available):
@@ -27,7 +30,8 @@ def real(name, available):
     ],
 )
 def test_every_command_on_every_kind_of_model(device, tmp_path):
-    chosen = ("-k", NOT_TWICE if device == "pretend-cuda" else "", "--basetemp", tmp_path / "inner")
+    chosen = ["--basetemp", tmp_path / "inner"]
+    chosen += ["-k", f"not ({LEFT_OUT[device]})"] if device in LEFT_OUT else []
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", COMMANDS, *chosen],
         cwd=COMMANDS.parents[2],

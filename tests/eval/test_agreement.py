@@ -18,6 +18,7 @@ from tests.support.project import COLORS, ok, write_project
 from tests.support.server import send, serving
 from tests.support.tables import read_rows
 
+pytestmark = pytest.mark.usefixtures("two_members")
 # In float32 the ways differ only in the order of their sums. In half precision, the default on
 # some processors, such a difference may also tip a rounding.
 BOUNDS = {"fp32": 1e-4, "auto": 2e-3}

@@ -25,6 +25,7 @@ from tests.pictures.test_dicom import scan
 from tests.support.kinds import STEPS, train_kind
 from tests.support.project import TINY, ok, picture, refused, settings, write_project
 
+pytestmark = pytest.mark.usefixtures("two_members")
 QUESTION = "Name the tint, left of the zebra"
 ONNX = ("pack", "--format", "onnx", "--output")
 # Runs a script, and fails any import that the folder's own code makes beyond its requirements.

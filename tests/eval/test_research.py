@@ -34,6 +34,7 @@ from tests.eval.test_reports import table_in
 from tests.support.project import COLORS, SMALL, invoke, ok, picture, refused, settings
 from tests.support.tables import read_rows
 
+pytestmark = pytest.mark.usefixtures("two_members")
 QUICK = (*SMALL, *settings(learning_rate=0.003, warmup_steps=0), "--epochs", 3)
 PUBLISHED = ("--columns", "split=kind", "--splits", "train=Free+para,test=test_free+test_para")
 

@@ -19,6 +19,7 @@ from tests.support.project import SMALL, invoke, ok, refused, write_project
 from tests.support.server import send, serving
 from tests.support.tables import read_rows
 
+pytestmark = pytest.mark.usefixtures("two_members")
 OWN, OTHER = "What color is it?", "Лёгкие здоровы?"
 ROWS = [
     ("1.png", OWN, []),

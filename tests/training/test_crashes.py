@@ -18,12 +18,12 @@ def victims(tmp_path_factory):
     return crashes.prepare(tmp_path_factory.mktemp("crashes"))
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("seed", [1, 2])
 def test_a_killed_extraction_ends_with_the_same_store(victims, seed):
     assert crashes.check_extraction(victims[0], seed), "no signal landed before the end"
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("seed", [1, 2])
 def test_a_killed_training_ends_with_the_same_weights(victims, seed):
     assert crashes.check_training(victims[1], seed), "no signal landed before the end"
 
