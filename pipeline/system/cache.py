@@ -88,7 +88,7 @@ class Cache:
 def _connect(file: Path | None) -> sqlite3.Connection:
     if file is not None:
         file.parent.mkdir(exist_ok=True)
-    connection = sqlite3.connect(file or "", WAIT_SECONDS, check_same_thread=False)
+    connection = sqlite3.connect(file or "", timeout=WAIT_SECONDS, check_same_thread=False)
     try:
         connection.executescript(
             "PRAGMA page_size = 16384; PRAGMA synchronous = OFF; BEGIN IMMEDIATE;"

@@ -17,12 +17,15 @@ import pipeline
 from tests.support.project import ok
 
 OLD, NEW = "format-3-pretrained", "format-4"  # store 2, run 3, pack 1; store 3, run 4, pack 2
+LATEST = "format-5"  # store 3, run 5, pack 3
 STORES = {
     OLD: ("siglip", "clip", "dinov2", "registers", "blip-vqa", "larger"),
     NEW: ("siglip", "dinov2", "blip-vqa", "timm", "open_clip"),
+    LATEST: ("siglip",),
 }
 PACKS = ("siglip.vqa", "relation.vqa", "fit.vqa")
 OTHERS = {OLD: ("runs/relation", "fit/run", *PACKS), NEW: ("fit/run", "fit.vqa")}
+OTHERS[LATEST] = ("fit/run", "fit.vqa", "small.vqa")
 EACH_STORE = [(archive, name) for archive, names in STORES.items() for name in names]
 EACH_MODEL = [(archive, f"runs/{name}") for archive, name in EACH_STORE]
 EACH_MODEL += [(archive, path) for archive, paths in OTHERS.items() for path in paths]
@@ -66,6 +69,15 @@ def test_a_store_opens_whole_and_what_is_added_matches(expected, name):
     old, new = pipeline.FeatureStore(store).read(["7.png", "again.png"])
     assert (old - new).norm() < 1e-3 * old.norm()  # a code may fall on the other side of a step
     assert ok("eval", "--run", f"runs/{name}")["questions"] == 18
+
+
+@pytest.mark.parametrize("expected", [LATEST], indirect=True)
+def test_it_keeps_its_held_out_score_its_card_and_what_it_finds_familiar(expected):
+    assert ok("eval", "--run", "fit/run")["overall"] == expected["val"]
+    assert ok("info", "--run", "small.vqa").items() >= expected["info"].items()
+    for model in map(pipeline.load_run, ("fit/run", "small.vqa")):
+        rows = model.predict("images/9.png", ["What color is it?", "zxq vvk"])
+        assert ["question" in (row["unfamiliar"] or "") for row in rows] == [False, True]
 
 
 @pytest.mark.parametrize("run", ["runs/siglip", "fit/run"])
