@@ -1,7 +1,7 @@
 """A small model on a frozen sentence encoder, which trains in seconds.
 
 The question alone proposes answers, and the picture only adjusts them: by its summary, by a few
-glimpses that the question chooses, by the priors, and by its likeness to the question's words.
+glimpses that the question chooses, by the priors, or by its likeness to the question's words.
 """
 
 import math
@@ -99,7 +99,9 @@ class LightModel(Model):
             self.glimpses = Glimpses(shape.channels, self.grid, shape.sentence_units, HIDDEN)
         self.trust = Trust(HIDDEN, shape) if shape.priors else None
         self.named, self.grounding = Named(HIDDEN) if shape.named else None, None
-        if shape.ground_units:
+        # Glimpses learn to find things from the questions that grounding would answer first. With
+        # both, they never learn it, nor therefore what is beside a thing.
+        if shape.ground_units and self.glimpses is None:
             sizes = shape.ground_units, shape.sentence_units, HIDDEN, shape.answers
             self.grounding = Grounding(*sizes)
         self.untrained = torch.zeros(shape.answers, dtype=torch.bool)

@@ -14,6 +14,11 @@ ANSWERS, UNITS, CHANNELS, GROUND_UNITS = 10, 6, 16, 7
 BOXES = [9, 2, 6]
 
 
+def test_glimpses_are_left_to_find_things_for_themselves():
+    shape = make((3, 3), grounded=True, glimpses=False).shape
+    assert LightModel(ModelSettings(model="light", glimpses=True), shape).grounding is None
+
+
 def make(grid, priors=(), summary_units=0, grounded=False, **changes):
     """With every tensor random, since several start at zero and would hide what follows them."""
     torch.manual_seed(0)
@@ -37,7 +42,7 @@ def make(grid, priors=(), summary_units=0, grounded=False, **changes):
         ((9, 2), {"summary_units": 5}),  # pooled unevenly
         (None, {}),
         ((3, 3), {"glimpses": False}),
-        ((3, 3), {"priors": (0.35, 0.5), "summary_units": 5, "grounded": True}),
+        ((3, 3), {"priors": (0.35, 0.5), "summary_units": 5, "grounded": True, "glimpses": False}),
         ((3, 3), {"image": False}),
     ],
     ids=str,
