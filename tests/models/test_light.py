@@ -16,7 +16,7 @@ BOXES = [9, 2, 6]
 
 def test_glimpses_are_left_to_find_things_for_themselves():
     shape = make((3, 3), grounded=True, glimpses=False).shape
-    assert LightModel(ModelSettings(model="light", glimpses=True), shape).grounding is None
+    assert build_model(ModelSettings(model="light", glimpses=True), shape).grounding is None
 
 
 def make(grid, priors=(), summary_units=0, grounded=False, **changes):
