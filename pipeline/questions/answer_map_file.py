@@ -1,7 +1,9 @@
 """Reading --answer-map."""
 
 import os
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,15 @@ from pipeline.questions.answer_map import AnswerMap
 from pipeline.questions.answers import answer_class
 from pipeline.questions.cells import text_of
 from pipeline.questions.formats.batches import Reading
-from pipeline.questions.formats.files import extension, read_bytes, read_json
+from pipeline.questions.formats.files import decode_json, extension, read_bytes
 from pipeline.questions.formats.records import read_batches
 from pipeline.system.files import printable
 
-# Any other header is read as one more pair, which merges nothing. These could be answers.
-HEADERS = (("old", "new"), ("wrong", "right"), ("wrong", "correct"), ("before", "after"))
+# Any other header is read as one more pair, which merges nothing. These words could be answers.
+HEADER = re.compile(
+    r"(old|wrong|before|raw|bad|key|original|source|input|spelling),"
+    r"(new|right|after|good|value|target|output|answer|(correct|clean|fix|normali[sz]|merg)(e?d)?)"
+)
 TOO_WIDE = "it has more than two cells. Remove other columns, and quote an answer that has a comma"
 FORM = "--answer-map takes a table of two columns: a spelling, and the answer that it means."
 
@@ -29,8 +34,9 @@ def read_answer_map(given: Any) -> AnswerMap | None:
         if not (isinstance(given, str | os.PathLike) and Path(given).is_file()):
             raise PipelineError(f"There is no file {given}. {FORM}")
         name = printable((path := Path(given)).name)
-        if extension(path) == ".json" and read_bytes(path, 256).lstrip()[:1] == b"{":
-            given = read_json(path, dict)
+        if extension(path) not in (".jsonl", ".ndjson"):  # whose one object is a row
+            with suppress(ValueError):
+                given = decode_json(read_bytes(path), dict)
     pairs = _of_mapping(name, given) if isinstance(given, Mapping) else _of_table(path)
     if not pairs:
         raise PipelineError(f"{name} has no row with two cells. {FORM}")
@@ -65,4 +71,5 @@ def _of_table(path: Path) -> list[tuple[str, str]]:
             except ValueError as error:
                 raise PipelineError(f"{path}, row {number}: {error}. {FORM}") from None
             pairs += [(spelling, answer)] if spelling and answer else []
-    return pairs[1:] if pairs and tuple(map(answer_class, pairs[0])) in HEADERS else pairs
+    has_header = pairs and HEADER.fullmatch(",".join(map(answer_class, pairs[0])))
+    return pairs[1:] if has_header else pairs

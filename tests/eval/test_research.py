@@ -230,6 +230,9 @@ def test_a_map_merges_every_pair_whatever_its_chains_and_circles(pairs):
         "spelling,answer\nR.E.D,red\n",
         "r.e.d;red",
         "Old,New\nr.e.d,red",
+        "old,corrected\nr.e.d,red",
+        '{"r.e.d": "red", "grey": "gray"}',
+        '{"from": "r.e.d", "to": "red"}\n{"from": "grey", "to": "gray"}',
         "Our spellings\n\nfrom\tto\nr.e.d\tred\n",
     ],
 )
@@ -256,7 +259,12 @@ def test_a_map_may_be_a_json_object():
 
 def test_a_map_that_is_in_doubt_is_refused():
     write("val.csv", [{"image": "a", "question": "Why?", "answer": "a"}])
-    for text, cause in (("a,b\nA,c", "both"), ("a,b,c", "two cells"), ("a\nb", "no row")):
+    for text, cause in (
+        ("a,b\nA,c", "both"),
+        ("a,b,c", "two cells"),
+        ("a\nb", "no row"),
+        ("spelling,answer", "no row"),
+    ):
         Path("map.csv").write_text(text)
         assert cause in refused("data", "--answer-map", "map.csv")
 
