@@ -39,10 +39,7 @@ class Model:
         here = Path(folder)
         self.about = json.loads((here / "model.json").read_bytes())
         self._graphs = {path.stem: _session(path) for path in here.glob("*.onnx")}
-        self._tokenizers = {
-            path.stem: Tokenizer.from_buffer(path.read_bytes())
-            for path in here.glob("tokenizers/*.json")
-        }
+        self._tokenizers = {path.stem: _tokenizer(path) for path in here.glob("tokenizers/*.json")}
         self._pieces = np.load(here / "pieces.npy") if "pieces" in self._tokenizers else None
         self._words = {word: at for at, word in enumerate(self.about["words"])}
         answers = reversed([*enumerate(self.about["answers"])])
@@ -108,11 +105,11 @@ class Model:
             read["tokens"] = np.array([sentences.encode(text).ids or [0]], np.int64)
         if self._pieces is not None:  # a new word is the mean of its pieces
             read["unseen"] = np.zeros((len(words), self._pieces.shape[1]), np.float32)
+            speller = self._tokenizers["pieces"]
             for word in sorted(unknown):
-                spelt = self._tokenizers["pieces"].encode(word, add_special_tokens=False)
-                if spelt.ids and "[UNK]" not in spelt.tokens:
-                    vector = self._pieces[spelt.ids].mean(0, np.float32)
-                    read["unseen"][np.equal(words, word)] = vector
+                spelt = speller.encode(word, add_special_tokens=False).ids
+                if spelt and speller.token_to_id("[UNK]") not in spelt:
+                    read["unseen"][np.equal(words, word)] = self._pieces[spelt].mean(0, np.float32)
                     unknown.remove(word)
         return read, [] if sentences else sorted(unknown)
 
@@ -136,6 +133,12 @@ class Model:
         graph = self._graphs[name]
         values = graph.run(None, {one.name: inputs[one.name] for one in graph.get_inputs()})
         return {one.name: value for one, value in zip(graph.get_outputs(), values, strict=True)}
+
+
+def _tokenizer(path: Path) -> Any:
+    """From tokenizers 1.0 on, only a compiled one encodes. transformers keeps `pack` on 0.23."""
+    found = Tokenizer.from_str(path.read_text("utf-8"))
+    return found.compile() if hasattr(found, "compile") else found
 
 
 def _session(path: Path) -> Any:

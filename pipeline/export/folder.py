@@ -23,10 +23,10 @@ CHECKSUMS, SCRATCH = "checksums.json", ".unfinished"
 PACKAGE = "vqa_runtime"  # the copy's name, so that it can stand beside the real package
 IMPORT = re.compile(r"^ *from (pipeline[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 REQUIREMENTS = """\
-# For Python 3.14 or later. These three decide the answers, and were checked at these versions.
-onnxruntime>={onnxruntime}
-pillow>={pillow}
-tokenizers>={tokenizers}
+# For Python 3.14 or later. These three decide the answers, and were checked at the lower bounds.
+onnxruntime{onnxruntime}
+pillow{pillow}
+tokenizers{tokenizers}
 numpy>=2
 regex
 tqdm
@@ -58,9 +58,15 @@ def write_folder(model: TrainedRun, folder: Path) -> None:
         (tokenizers / "pieces.json").write_text(frozen.pieces.tokenizer.to_str(), "utf-8")
         np.save(folder / "pieces.npy", frozen.pieces.tensors["table"].numpy())
     write_json(folder / "model.json", about)
-    versions = {name: version(name) for name in re.findall(r"{(\w+)}", REQUIREMENTS)}
+    versions = {name: _bounds(name) for name in re.findall(r"{(\w+)}", REQUIREMENTS)}
     (folder / "requirements.txt").write_text(REQUIREMENTS.format(**versions))
     _copy_code(Path(__file__).with_name("answer.py"), folder / "answer.py", folder / PACKAGE)
+
+
+def _bounds(name: str) -> str:
+    """The folder's code is never updated, so it takes no later major release than it knows."""
+    major = max(1, int((checked := version(name)).partition(".")[0]))
+    return f">={checked},<{major + 1}"
 
 
 def _copy_code(source: Path, target: Path, package: Path) -> None:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import chdir
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,9 @@ from PIL import Image
 
 import pipeline
 from pipeline.data.options import DataOptions
+from pipeline.export import answer as program
 from pipeline.export import api, check
+from pipeline.export.folder import _bounds
 from pipeline.inference.evaluation import evaluate_run
 from pipeline.models.top_down import GatedTanh
 from pipeline.runs.folder import open_run
@@ -176,6 +179,15 @@ def test_the_folder_has_no_path_and_no_telemetry(exported, exported_once):
     assert "onnxruntime" not in sys.modules
     Path("fit/onnxruntime.py").write_text("import os; exit(os.environ['ORT_DISABLE_TELEMETRY'])")
     assert answer("fit", "images/0.png", QUESTION).stderr == "1\n"
+
+
+def test_a_new_environment_gets_libraries_that_the_folder_can_use(monkeypatch):
+    """transformers holds tokenizers below 1.0 here, and nothing does where the folder goes."""
+    unusable = SimpleNamespace(compile=lambda: "compiled")
+    monkeypatch.setattr(program, "Tokenizer", SimpleNamespace(from_str=lambda text: unusable))
+    assert program._tokenizer(Path(__file__)) == "compiled"
+    monkeypatch.setattr("pipeline.export.folder.version", str)
+    assert [*map(_bounds, ["0.23.3", "13.1.0"])] == [">=0.23.3,<2", ">=13.1.0,<14"]
 
 
 def test_a_folder_that_would_answer_otherwise_is_not_written(graphs_reused, monkeypatch):
