@@ -33,7 +33,7 @@ def chosen_split(
             found = found.read_afresh()
         located = Located.find(found.choose(split), store, skip_missing)
         if not isinstance(store, Folders):
-            _check_no_namesakes(run, store, located)
+            _check_no_namesakes(store, located)
         return found, located, False
     division = replace(manifest.division, skip_missing=skip_missing)
     splits = Splits(found, store, manifest.recipe.splits, division)
@@ -49,13 +49,10 @@ def chosen_split(
     return found, located, True
 
 
-def _check_no_namesakes(run: SavedModel[Run], store: Pictures, located: Located) -> None:
-    """A new batch may use the names of the training pictures again, for its own."""
-    seen, images = provenance.trained_on(run), located.images
-    if "images" not in seen:
-        return
-    firsts = np.unique(images.of_question, return_index=True)[1]
-    rows = firsts[provenance.among(images.keys, seen["images"])[images.of_question[firsts]]]
+def _check_no_namesakes(store: Pictures, located: Located) -> None:
+    """A new batch may use the names of the stored pictures again, for its own."""
+    images = located.images
+    rows = np.unique(images.of_question, return_index=True)[1]
     asked = located.table.select(["file", "image"]).take(rows).to_pylist()
     for row, number in zip(asked, images.of_question[rows], strict=True):
         stored = Path(store.index[name := images.names[number]].origin, name)

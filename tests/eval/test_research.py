@@ -173,10 +173,11 @@ def test_a_batch_may_use_the_names_of_earlier_pictures(project):
         Located.find(find_data(["images/train.csv", "images/later.csv"]).read("train"), pictures)
 
 
-def test_a_batch_is_not_scored_on_training_pictures_of_the_same_names(small):
+@pytest.mark.parametrize("name", ["9.png", "0.png"])  # of train, and of test
+def test_a_batch_is_not_scored_on_stored_pictures_of_the_same_names(small, name):
     Path("later").mkdir()
-    picture(100, COLORS["blue"]).save("later/9.png")
-    write("later.csv", [{"image": "9.png", "question": "What color is it?", "answer": "blue"}])
+    picture(100, COLORS["blue"]).save(f"later/{name}")
+    write("later.csv", [{"image": name, "question": "What color is it?", "answer": "blue"}])
     assert "--images DIR" in refused("eval", "--data", "later.csv")
     assert ok("eval", "--data", "later.csv", "--images", "later")["trained_on"] == 0
 
