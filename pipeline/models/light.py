@@ -152,7 +152,10 @@ class LightModel(Model):
         untrained = None if self.training else self.untrained
         logits = classify(hidden, self.output, self.shared, batch.new_answers, untrained)
         if self.trust is not None and batch.priors is not None:
-            logits = self.trust.add(logits, q, batch.priors)
+            priors = batch.priors
+            if self.training and self.glimpses is not None:  # as for grounding, in `__init__`
+                priors = priors * (torch.rand_like(priors[:, :1, :1]) >= self.settings.dropout)
+            logits = self.trust.add(logits, q, priors)
         if self.grounding is not None and batch.grounds is not None:
             logits = logits + self.grounding(batch.grounds, batch, asked, q)
         if self.named is not None and batch.named is not None:

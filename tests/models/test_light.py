@@ -19,6 +19,19 @@ def test_glimpses_are_left_to_find_things_for_themselves():
     assert build_model(ModelSettings(model="light", glimpses=True), shape).grounding is None
 
 
+def test_glimpses_must_answer_some_training_questions_without_the_priors():
+    network = make((3, 3), (0.35,), dropout=0.5).train()
+    batch = batch_of(QUESTIONS, IMAGE_OF, torch.randn(3, 9, CHANNELS).half())
+    priors = torch.randn(len(QUESTIONS), 1, ANSWERS, requires_grad=True)
+    batch = batch._replace(sentences=torch.randn(len(QUESTIONS), UNITS), priors=priors)
+
+    def used():
+        return torch.autograd.grad(network(batch).logits.sum(), priors)[0].any(2)
+
+    assert 0.3 < torch.cat([used() for _ in range(20)]).float().mean() < 0.7
+    assert network.eval() and used().all()
+
+
 def make(grid, priors=(), summary_units=0, grounded=False, **changes):
     """With every tensor random, since several start at zero and would hide what follows them."""
     torch.manual_seed(0)
