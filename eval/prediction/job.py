@@ -116,7 +116,7 @@ def _fingerprint(model: TrainedRun) -> str:
     members = [[encode(run.manifest), run.vocabulary()] for run in model.members]
     network = model.ensemble
     tensors = quick_hash(network.state_dict() | model.familiarity)
-    return json_hash([members, tensors, network.weights, network.temperature])
+    return json_hash([members, tensors, network.weights, network.temperature, network.closed])
 
 
 def _questions(

@@ -224,10 +224,13 @@ class Fitting:
             for job, temperature in zip(kind.jobs, kind.temperatures, strict=True)
             if weight
         }
-        binary = self.asked.recipe.loss == "binary"
+        heat, closed = calibration.temperatures_for(
+            total, scores, self.asked.recipe.loss == "binary"
+        )
         blended = Blend(
             members=members,
-            temperature=calibration.temperature_for(total, scores, binary),
+            temperature=heat,
+            closed=closed,
             question_only=baseline,
             stamps=self._stamps(f"{CANDIDATES}/{path.name}" for path in self._best),
         )

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.data.examples import Examples
-from pipeline.models.ensemble import ABSENT, probabilities
+from pipeline.models.ensemble import ABSENT, closedness, probabilities
 from pipeline.questions.answers import answer_class
 from pipeline.scoring.accuracy import by_votes, soft_score
 
@@ -50,12 +50,30 @@ def temperature_for(logits: Tensor, scores: Tensor, binary: bool = False) -> flo
 
     Questions that no answer fits count too, because new questions will have their like.
     """
+    return _best_factor(logits, scores, lambda t: probabilities(logits, t, binary))
+
+
+def temperatures_for(logits: Tensor, scores: Tensor, binary: bool) -> tuple[float, float]:
+    """The temperature, and its factor for closed questions. Two take more questions to find."""
+    temperature = temperature_for(logits, scores, binary)
+    if binary:
+        return temperature, 1.0
+    shares = closedness(logits)
+    usual = float(shares.mean())  # about which the factor leaves the temperature nearly right
+    closed = _best_factor(
+        logits, scores, lambda c: (logits * c ** (usual - shares) / temperature).softmax(1)
+    )
+    temperature = temperature_for(logits * closed ** (usual - shares), scores)
+    return round(temperature / closed**usual, 4), closed
+
+
+def _best_factor(logits: Tensor, scores: Tensor, chances: Callable[[float], Tensor]) -> float:
     right = scores.gather(1, logits.argmax(1, keepdim=True))[:, 0]
 
-    def cost(temperature: float) -> float:
-        sure = probabilities(logits, temperature, binary).amax(1).clamp(1e-5, 1 - 1e-5)
+    def cost(factor: float) -> float:
+        sure = chances(factor).amax(1).clamp(1e-5, 1 - 1e-5)
         cross_entropy = -(right * sure.log() + (1 - right) * (1 - sure).log()).sum()
-        return float(cross_entropy) + DOUBT * np.log(temperature) ** 2
+        return float(cross_entropy) + DOUBT * np.log(factor) ** 2
 
     return round(_least(cost)[0], 4)
 

@@ -51,7 +51,7 @@ class TrainedRun:
         # Training fits one on val. A run that trained on val, or is of format 1 or 2, has none.
         temperature = saved.temperature or temperatures[0]
         binary = saved.first.manifest.recipe.loss == "binary"
-        self.ensemble = Ensemble(models, saved.weights, temperature, binary)
+        self.ensemble = Ensemble(models, saved.weights, temperature, binary, saved.closed)
         shared: dict[str, Any] = {}
         self._factors: NDArray | None = None
         self.frozen = [Frozen(run, device, shared) for run in saved.members]

@@ -21,7 +21,10 @@ class Offered(NamedTuple):
 
 
 class Ensemble(nn.Module):
-    """The members know the same answers. Without a `temperature`, it is not calibrated."""
+    """The members know the same answers. Without a `temperature`, it is not calibrated.
+
+    `closed` is a further factor on it for closed questions, on which models are surer of less.
+    """
 
     def __init__(
         self,
@@ -29,10 +32,11 @@ class Ensemble(nn.Module):
         weights: Sequence[float] = (1.0,),
         temperature: float | None = None,
         binary: bool = False,
+        closed: float = 1.0,
     ) -> None:
         super().__init__()
         self.members, self._registered = list(members), nn.ModuleList(members)
-        self.weights, self.binary = weights, binary
+        self.weights, self.binary, self.closed = weights, binary, closed
         self.temperature, self.calibrated = temperature or 1.0, bool(temperature)
 
     def forward(self, offered: Sequence[Offered]) -> tuple[Tensor, list[Output]]:
@@ -50,7 +54,14 @@ class Ensemble(nn.Module):
         return lowest.where(lowest <= ABSENT, reduce(torch.add, weighted)), outputs
 
     def probabilities(self, logits: Tensor) -> Tensor:
+        if self.closed != 1:
+            logits = logits * self.closed ** -closedness(logits)
         return probabilities(logits, self.temperature, self.binary)
+
+
+def closedness(logits: Tensor) -> Tensor:
+    """(..., 1), near 1 where only two answers are in question, as for yes and no."""
+    return nn.functional.pad(logits.softmax(-1), (0, 1)).topk(2).values.sum(-1, True).square()
 
 
 def probabilities(logits: Tensor, temperature: float, binary: bool) -> Tensor:

@@ -163,6 +163,7 @@ class SavedModel[Member: Saved]:
     temperature: float | None = None  # of their sum; a single model has its own
     question_only: Path | None = None  # the baseline that `fit` trained
     packed: Mapping[str, tuple[dict[str, Any], str]] | None = None  # a pack's files of `OWN`
+    closed: float = 1.0  # a factor on the temperature for closed questions
 
     def own(self, name: str) -> tuple[dict[str, Any], str]:
         """The tensors and the note of one of `OWN`. Both are empty if there is none."""
@@ -193,7 +194,8 @@ def open_run(path: Path) -> SavedModel[Run]:
         [_member(path, found, name) for name in found.members],
         found.members.values(),
     )
-    return SavedModel(path, members, [*weights], found.temperature, path / found.question_only)
+    alone = path / found.question_only
+    return SavedModel(path, members, [*weights], found.temperature, alone, closed=found.closed)
 
 
 def is_finished(run: SavedModel[Run]) -> bool:

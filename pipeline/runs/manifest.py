@@ -90,6 +90,7 @@ class Blend(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     members: dict[str, float]
     temperature: float
+    closed: float = 1.0  # a factor on it for closed questions
     question_only: str
     stamps: dict[str, str] = {}  # each member's weights as they were blended; format 3 has none
 

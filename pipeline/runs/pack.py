@@ -67,6 +67,7 @@ class Contents(msgspec.Struct):
     refuses_new_choices: bool = False  # since the text tower that they need was left out
     sketch: str = ""  # of the training pictures as a set
     compressed: dict[str, Compressed] = {}  # by each tensor's name. Earlier formats' are plain
+    closed: float = 1.0
 
 
 class Packed:
@@ -118,14 +119,16 @@ def read_pack(path: Path) -> SavedModel[Packed]:
         say(f"WARNING: {path} {LOST_WORDS}")
     own = {name: (under(prefix, tensors), note) for name, (prefix, note) in contents.files.items()}
     weights = [member.weight for member in contents.members]
-    return SavedModel(path, members, weights, contents.temperature, packed=own)
+    return SavedModel(
+        path, members, weights, contents.temperature, packed=own, closed=contents.closed
+    )
 
 
 def write_pack(
     run: SavedModel[Run], path: Path, new_choices: bool, sketch: str, card: dict[str, Any]
 ) -> None:
     """Without `new_choices`, a text tower is left out: it is as large as all the rest."""
-    contents = Contents(KIND, FORMAT, run.temperature, [], sketch=sketch)
+    contents = Contents(KIND, FORMAT, run.temperature, [], sketch=sketch, closed=run.closed)
     tensors, prefixes = Tensors(), dict[str, str]()
     for member, weight in zip(run.members, run.weights, strict=True):
         has, needed, files = _anonymous(member), _needed(member), {}

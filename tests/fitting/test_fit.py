@@ -10,6 +10,8 @@ from pipeline.encoders.defaults import DEFAULT_SOURCES, SIGLIP
 from pipeline.fitting import candidates
 from pipeline.fitting.blending import blend
 from pipeline.fitting.candidates import Fitting
+from pipeline.inference.calibration import temperatures_for
+from pipeline.models.ensemble import Ensemble
 from pipeline.priors.blip import Blip
 from pipeline.runs.folder import BEST, Run
 from pipeline.system.prefetch import using_threads
@@ -113,6 +115,17 @@ def test_blending_counts_the_question_once(shared):
     whole = question + (evidence[0] if shared else evidence.sum(0))
     truth = torch.eye(6)[whole.softmax(1).multinomial(1)[:, 0]]
     assert blend(question + evidence, truth, question)[1] == pytest.approx(1 - shared, abs=0.15)
+
+
+def test_closed_questions_get_a_temperature_of_their_own():
+    torch.manual_seed(0)
+    true = torch.randn(4000, 30)
+    true[:2000, 2:] = -30
+    scores = torch.eye(30)[true.softmax(1).multinomial(1)[:, 0]]
+    logits = true * torch.tensor([3, 0.8]).repeat_interleave(2000)[:, None]
+    temperature, closed = temperatures_for(logits, scores, False)
+    found = Ensemble([], (), temperature, closed=closed).probabilities(logits)
+    assert (found.amax(1) - true.softmax(1).amax(1)).abs().mean() < 0.02
 
 
 def test_candidates_train_on_other_cores_as_they_would_here(fit, monkeypatch):
