@@ -224,12 +224,11 @@ class Fitting:
             for job, temperature in zip(kind.jobs, kind.temperatures, strict=True)
             if weight
         }
-        heat, closed = calibration.temperatures_for(
-            total, scores, self.asked.recipe.loss == "binary"
-        )
+        binary = self.asked.recipe.loss == "binary"
+        temperature, closed = calibration.temperatures_for(total, scores, binary)
         blended = Blend(
             members=members,
-            temperature=heat,
+            temperature=temperature,
             closed=closed,
             question_only=baseline,
             stamps=self._stamps(f"{CANDIDATES}/{path.name}" for path in self._best),

@@ -54,12 +54,13 @@ def temperature_for(logits: Tensor, scores: Tensor, binary: bool = False) -> flo
 
 
 def temperatures_for(logits: Tensor, scores: Tensor, binary: bool) -> tuple[float, float]:
-    """The temperature, and its factor for closed questions. Two take more questions to find."""
+    """The temperature, and its factor for closed questions."""
     temperature = temperature_for(logits, scores, binary)
     if binary:
         return temperature, 1.0
     shares = closedness(logits)
-    usual = float(shares.mean())  # about which the factor leaves the temperature nearly right
+    # Centred, so that the factor hardly moves the best temperature, and each is found alone.
+    usual = float(shares.mean())
     closed = _best_factor(
         logits, scores, lambda c: (logits * c ** (usual - shares) / temperature).softmax(1)
     )

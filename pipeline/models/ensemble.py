@@ -23,7 +23,7 @@ class Offered(NamedTuple):
 class Ensemble(nn.Module):
     """The members know the same answers. Without a `temperature`, it is not calibrated.
 
-    `closed` is a further factor on it for closed questions, on which models are surer of less.
+    `closed` is a further factor on it for closed questions, on which models tend to be too sure.
     """
 
     def __init__(
