@@ -5,7 +5,16 @@ from typing import Any
 
 import click
 
-from benchmarks import answering, cluster, extraction, growth, release, shortcuts, training
+from benchmarks import (
+    answering,
+    cluster,
+    extraction,
+    full_size,
+    growth,
+    release,
+    shortcuts,
+    training,
+)
 from benchmarks.bench import Bench
 from pipeline.encoders.defaults import BLIP, DEFAULT_SOURCES, SIGLIP
 
@@ -18,7 +27,7 @@ LONGER = (
     *(
         growth.stages,
         growth.memory,
-        growth.vqa,
+        full_size.full,
         cluster.dask,
         shortcuts.shortcuts,
         release.release,

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.bench import Bench, span
 from benchmarks.processes import Timed, pipeline, python
-from benchmarks.questions import PER_IMAGE, VQA_TRAIN, VQA_VAL
+from benchmarks.questions import PER_IMAGE
 from benchmarks.serving import serve
 
 Steps = Iterator[tuple[str, Callable[[], Timed]]]
@@ -129,27 +129,4 @@ def memory(bench: Bench) -> None:
         where = ("--data", data, "--features", bench.store(images), "--run", bench.fresh("run"))
         print(
             f"an epoch over {images:,} pictures:", _cost([bench.trained(*where, *same)]), flush=True
-        )
-
-
-def vqa(bench: Bench) -> None:
-    """`fit` on a tenth of VQA v2's questions and on all, once each, with stand-in features.
-
-    The encoder is a SigLIP of the real width without its layers, on 7×7 patches.
-    """
-    standin, whole = bench.work / "standin", bench.questions or VQA_TRAIN
-    python("-m", "benchmarks.standin", standin)
-    for train in (whole // 10, whole):
-        val = train * VQA_VAL // VQA_TRAIN
-        images = bench.images * train // whole if bench.images else int((train + val) / PER_IMAGE)
-        where = (
-            "--images",
-            bench.dots(images),
-            "--data",
-            bench.vqa(train, val, images),
-        )
-        run = ("--run", bench.fresh("vqa") / "fit")  # its store is made beside it
-        timed = bench.trained(*where, *run, "--weights", standin, command="fit")
-        print(
-            f"fit {train:,} + {val:,} questions, {images:,} pictures:", _cost([timed]), flush=True
         )

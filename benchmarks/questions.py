@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.photos import name
 
 PER_IMAGE = 5.4
-VQA_TRAIN, VQA_VAL = 443_757, 214_354
+VQA_TRAIN, VQA_VAL, VQA_IMAGES = 443_757, 214_354, 123_287
 NOUNS = (
     "man woman child dog cat horse bird cow bus train plane boat car bike table chair bed sofa "
     "lamp door window wall floor shelf plate cup bottle pizza cake apple shirt hat ball kite sign "
