@@ -62,6 +62,14 @@ def no_waiting_for_the_disk():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_heartbeat():
+    """What a command prints must not depend on how busy the machine is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pipeline.system.console.QUIET_SECONDS", 3600)
+        yield
+
+
 @pytest.fixture(scope="module")
 def two_members():
     """`fit` then takes half as long."""

@@ -103,7 +103,7 @@ def _outcome(result: dict[str, Any]) -> str:
 
 def _show(result: dict[str, Any], as_json: bool, text: str, then: str | None) -> dict[str, Any]:
     from pipeline.system.console import say
-    from pipeline.training.distributed import leads
+    from pipeline.system.process import leads
 
     if leads():
         options.show(result, as_json, text)

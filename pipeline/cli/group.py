@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from pipeline.errors import PipelineError
-from pipeline.system.process import share_cores
+from pipeline.system.process import leads, share_cores
 
 COMMANDS = {
     "fit": ("train.fit:fit", "From pictures and questions to the best model, in one step."),
@@ -66,6 +66,10 @@ class Commands(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] != "serve" and leads():  # a server is quiet while it waits
+            from pipeline.system.console import heartbeat
+
+            ctx.with_resource(heartbeat())
         name, command, rest = super().resolve_command(ctx, args)
         if command is not None and not ctx.resilient_parsing:
             _check_repeats(command, rest, click.Context(command, ctx, name))

@@ -104,8 +104,7 @@ def fit(
         count = partial(count_questions, path, asked, found, pictures, skip_missing, folds)
         questions, ranks = count(), Ranks(claim_device(device))
         with locked(path):
-            fits, sentences = (seeds or 1) + (folds or 0), asked.model.sentence_encoder
-            announce(wanted, pictures, questions, fits, sentences, ranks.device)
+            announce(wanted, pictures, questions, asked, seeds or 1, folds or 0, ranks.device)
             opened, readable = dict[str, FeatureStore](), len(pictures.images)
             for encoding in wanted:
                 opened[encoding.family] = encoding.fill(ranks.device)

@@ -1,16 +1,23 @@
-"""What `fit` will download, and how long it should take."""
+"""What `fit` will download, and how much time and disk it should take."""
 
 import time
 from collections.abc import Collection, Mapping
-from functools import cache
+from functools import cache, partial
 
 import torch
 
 from pipeline.data.pictures import Folders
 from pipeline.encoders.checkpoint import WEIGHTS
 from pipeline.encoders.defaults import DEFAULT_SOURCES
+from pipeline.encoders.spec import Extraction
+from pipeline.extraction.plan import made_with
 from pipeline.fitting.stores import Encoding
 from pipeline.pictures.sources import file_stamp
+from pipeline.priors import prior_class
+from pipeline.settings import Asked
+from pipeline.store.folder import open_folder
+from pipeline.store.layout import row_bytes
+from pipeline.system.cache import IDLE_BYTES
 from pipeline.system.console import counted, human_bytes, say
 from pipeline.system.devices import has_bf16
 from pipeline.text.sentences import sentence_checkpoint
@@ -23,27 +30,32 @@ TRAINED_QUESTION, READ_QUESTION = (
 )  # GFLOP: in all members' epochs; by the sentence encoder
 # Seconds of one core. Steps have many small operations, which no faster product helps.
 START, TRAINING_START, QUESTION_STEPS, DECODED_BYTE = 9.0, 8.0, 4e-3, 2.5e-8
-MOST_WORKERS = 6
+MOST_WORKERS, SENTENCE_BYTES = 6, 800
 
 
 def announce(
     wanted: Collection[Encoding],
     pictures: Folders,
     questions: int,
-    fits: int,
-    sentences: str,
+    asked: Asked,
+    seeds: int,
+    folds: int,
     device: torch.device,
 ) -> None:
-    """`fits` counts each seed and fold."""
+    sentences, fits, disk = asked.model.sentence_encoder, seeds + folds, 0
     downloads, count, cores = {}, len(pictures.files), torch.get_num_threads()
     peak, work, seconds = _gflops(device), questions * READ_QUESTION, 0.0
     for encoding in wanted:
+        spec = made_with(open_folder(next(encoding.paths())))
         if (lacking := count - encoding.stored()) > 0:
             cost = encoding.cost(device)
             downloads[encoding.weights or DEFAULT_SOURCES[encoding.family]] = cost.download
             texts = 8 * questions**0.5  # about so many common words and answers
             work += lacking * cost.picture + questions * cost.question + texts * cost.text
             seconds += START + DECODED_BYTE * _bytes_of(pictures) * lacking / count / cores
+            spec = cost.spec
+        if spec and not spec.is_cut:  # `extract` says what a ResNet's features take
+            disk += _disk(spec, min(asked.recipe.answers, questions), count, questions, folds)
     downloads[sentences] = sentence_checkpoint(sentences).download_bytes(WEIGHTS)
     trained = min(questions, 20_000 + questions / 2)  # large sets need fewer epochs
     steps = TRAINING_START + QUESTION_STEPS * trained / min(cores, MOST_WORKERS)
@@ -54,6 +66,17 @@ def announce(
         f"{_downloads(downloads)} It should take about {_duration(seconds)}, downloads aside. If "
         "it is stopped, the same command continues."
     )
+    if disk:
+        say(f"The features and their caches take up to {human_bytes(disk)} of disk in all.")
+
+
+def _disk(spec: Extraction, answers: int, pictures: int, questions: int, folds: int) -> int:
+    disk = pictures * row_bytes(spec) + questions * SENTENCE_BYTES
+    if spec.text is None:
+        return disk
+    cached = partial(prior_class(spec).cached_bytes, spec, answers)
+    each = cached(pictures, 0)  # a fold has a vocabulary of its own
+    return disk + cached(pictures, questions) + min(folds * each, each + IDLE_BYTES)
 
 
 def _bytes_of(pictures: Folders) -> int:

@@ -16,6 +16,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from pipeline.system.console import doing
 from pipeline.system.devices import claim_device
 from pipeline.training.distributed import Ranks
 from pipeline.training.start import Job
@@ -46,8 +47,9 @@ def shared_out(jobs: Sequence[Job], others: int) -> Generator[Job]:
             for _ in range(others)
         ]
         yield from _claimed(jobs, folder)
-        for process in processes:
-            process.wait()
+        with doing("Waiting for the models on other cores"):
+            for process in processes:
+                process.wait()
 
 
 def _claimed(jobs: Sequence[Job], folder: str) -> Iterator[Job]:

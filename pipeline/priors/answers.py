@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline.encoders.libraries.transformers.adapter import Transformers
+from pipeline.encoders.spec import Extraction
 from pipeline.priors.blip import Blip
 from pipeline.priors.grounding import Lexicon
 from pipeline.priors.interface import Found, Lookup, Pairs, Prior, chunks, spoken
@@ -31,6 +32,10 @@ class AnswerPrior(Prior):
 
     trust = (0.5, 0.3)
     picture_share, question_share = 0.15, 0.04
+
+    @staticmethod
+    def cached_bytes(spec: Extraction, answers: int, pictures: int, questions: int) -> int:
+        return questions * 7 * spec.channels  # three vectors, and the rest of SQLite's page
 
     @staticmethod
     def warnings(paths: Iterable[str], official: bool) -> list[str]:
@@ -97,6 +102,8 @@ class AnswerPrior(Prior):
             by_image.setdefault(int(pairs.image_of[row]), []).append(row)
         if not by_image:
             return
+        count = sum(map(len, by_image.values()))
+        cache.make_room(self.cached_bytes(self.spec, 0, len(by_image), count))
         network = self._network  # built here, and not by each thread
         work = [
             some for at in sorted(by_image) for some in chunks(by_image[at], QUESTIONS_TOGETHER)
@@ -110,8 +117,8 @@ class AnswerPrior(Prior):
             return len(rows)
 
         with (
-            Progress("Asking BLIP", sum(map(len, work)), "questions") as progress,
+            Progress("Asking BLIP", count, "questions") as progress,
             closing(on_each_core(ask, work, len(work), self.device)) as counts,
         ):
-            for count in counts:
-                progress.advance(count)
+            for done in counts:
+                progress.advance(done)

@@ -82,6 +82,11 @@ class Prior:
         raise NotImplementedError
 
     @staticmethod
+    def cached_bytes(spec: Extraction, answers: int, pictures: int, questions: int) -> int:
+        """About the most that its caches take for one vocabulary."""
+        raise NotImplementedError
+
+    @staticmethod
     def warnings(paths: Iterable[str], official: bool) -> list[str]:
         """Why a score on these pictures may mislead. `official` is for VQA's and GQA's answers."""
         return []
@@ -89,9 +94,9 @@ class Prior:
     def _adapter(self) -> Adapter:
         return adapter_of(self.spec, *self._weights())
 
-    def _cache(self, folders: Sequence[Path], *depends_on: str) -> Cache:
+    def _cache(self, folders: Sequence[Path], *depends_on: str, kind: str = "prior") -> Cache:
         same = describe(self.spec) | {"range": None, "window": None}  # a store may gain these later
-        return Cache(folders, f"prior-{json_hash([same, self._precision, *depends_on])}")
+        return Cache(folders, f"{kind}-{json_hash([same, self._precision, *depends_on])}")
 
 
 def spoken(text: str) -> str:

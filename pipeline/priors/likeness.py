@@ -14,10 +14,11 @@ from torch.nn.functional import normalize
 
 from pipeline.encoders.accelerate import Accelerated
 from pipeline.encoders.interface import Features, Network
+from pipeline.encoders.spec import Extraction
 from pipeline.encoders.tokens import by_length
-from pipeline.priors.grounding import Lexicon, basis_of, text_vectors
+from pipeline.priors.grounding import UNITS, Lexicon, basis_of, text_vectors
 from pipeline.priors.interface import Found, Lookup, Pairs, Prior, chunks, spoken
-from pipeline.system.cache import Cache, key_of
+from pipeline.system.cache import MATCHES, Cache, key_of
 from pipeline.system.console import Progress
 from pipeline.system.memo import Memo
 from pipeline.system.prefetch import on_each_core
@@ -34,6 +35,10 @@ class LikenessPrior(Prior):
 
     trust = (0.35, 0.35)
     picture_share, text_share = 0.06, 0.3
+
+    @staticmethod
+    def cached_bytes(spec: Extraction, answers: int, pictures: int, questions: int) -> int:
+        return pictures * 2 * (2 * spec.channels + answers + PLACES_SIDE**2 * UNITS)
 
     @cached_property
     def _head(self) -> Accelerated:
@@ -182,10 +187,11 @@ class LikenessPrior(Prior):
     def _filled(self, pairs: Pairs, folders: Sequence[Path]) -> Cache:
         texts, basis = self.state["texts"], self._basis
         decisive = {"texts": texts} | ({} if basis is None else {"basis": basis})
-        cache = self._cache(folders, quick_hash(decisive))
+        cache = self._cache(folders, quick_hash(decisive), kind=MATCHES)
         keys = [key_of(key) for key in pairs.keys]
         lacking = cache.missing(keys)
         if lacking:
+            cache.make_room(self.cached_bytes(self.spec, len(texts), len(lacking), 0))
             _, match = self._head, partial(self._rows, pairs, texts=texts, basis=basis)
             with Progress("Matching answers", len(lacking), "images") as progress:
                 self._fill(cache, keys, chunks(lacking, PICTURES_TOGETHER), match, progress)

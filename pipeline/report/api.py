@@ -132,5 +132,5 @@ def _question_only(done: Answered) -> Answered | None:
     with suppress(PipelineError):  # the store that is scored need not hold the training pictures
         store = done.run.first.open_store()
     run = open_run(question_only(done.run, done.model.device, store))
-    with silenced():
+    with silenced(keep_progress=True):
         return answer_alike(TrainedRun(run, done.model.device), done)

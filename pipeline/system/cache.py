@@ -1,11 +1,12 @@
 """What frozen networks said about pictures and questions, kept so that they say it once."""
 
 import hashlib
+import shutil
 import sqlite3
 import threading
 import zlib
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,13 @@ import torch
 from torch import Tensor
 
 from pipeline.errors import PipelineError
+from pipeline.system.console import human_bytes, say
 
 ASKED_TOGETHER = 500
 WAIT_SECONDS = 60
+WORTH_SAYING = 10**8  # bytes
+# Each vocabulary has its own cache of this name. Those not in use are kept up to so many bytes.
+MATCHES, IDLE_BYTES = "matches", 2 * 10**9
 
 
 def key_of(*texts: str) -> int:
@@ -33,6 +38,9 @@ class Cache:
             with suppress(OSError, sqlite3.OperationalError):
                 self._connection = _connect(folder / f"{name}.sqlite")
                 self._file = str(folder / f"{name}.sqlite")
+                if name.startswith(MATCHES):
+                    self._lease = _lease(Path(self._file), WAIT_SECONDS)
+                    self._lease.executescript("BEGIN; SELECT * FROM sqlite_master")  # a shared lock
                 return
         self._connection = _connect(None)
 
@@ -44,6 +52,20 @@ class Cache:
             found = self._rows(some)
             lacking += [at for at, key in enumerate(some, start) if key not in found]
         return lacking
+
+    def make_room(self, size: int) -> None:
+        """Before so many bytes are put in."""
+        if not self._file:
+            return
+        _evict(folder := Path(self._file).parent)
+        free = shutil.disk_usage(folder).free
+        need = (
+            f"The cache in {folder} needs about {human_bytes(size)} more, and {human_bytes(free)}"
+        )
+        if size > free:
+            raise PipelineError(f"{need} is free. Free some space, and repeat the command.")
+        if size >= WORTH_SAYING:
+            say(f"{need} is free.")
 
     def put(self, keys: Sequence[int], values: Tensor) -> None:
         rows = [row.tobytes() for row in values.half().cpu().numpy()]
@@ -81,8 +103,27 @@ class Cache:
         )
 
     def __del__(self) -> None:
-        if hasattr(self, "_connection"):
-            self._connection.close()
+        for name in vars(self).keys() & {"_connection", "_lease"}:
+            getattr(self, name).close()
+
+
+def _lease(file: Path, seconds: float) -> sqlite3.Connection:
+    """An empty database beside it. SQLite's locks on that show, on any system, who uses `file`."""
+    return sqlite3.connect(file.with_suffix(".lock"), timeout=seconds, check_same_thread=False)
+
+
+def _evict(folder: Path) -> None:
+    """Delete the idle caches of other vocabularies, but for those that were opened last."""
+    found, idle = [], 0
+    for file in folder.glob(f"{MATCHES}-*.sqlite"):
+        with suppress(OSError):
+            found.append((file.stat().st_mtime, file.stat().st_size, file))
+    for _, size, file in sorted(found, reverse=True):
+        with suppress(OSError, sqlite3.DatabaseError), closing(_lease(file, 0)) as lease:
+            lease.execute("BEGIN EXCLUSIVE")
+            if (idle := idle + size) > IDLE_BYTES:
+                file.unlink()
+                file.with_suffix(".lock").unlink()
 
 
 def _connect(file: Path | None) -> sqlite3.Connection:

@@ -2,8 +2,9 @@
 
 import re
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Self
@@ -11,7 +12,7 @@ from typing import Self
 from tqdm import tqdm
 from tqdm.utils import disp_len, disp_trim
 
-PLAIN_LINE_SECONDS = 10
+PLAIN_LINE_SECONDS, QUIET_SECONDS = 7, 8
 PLAIN_LINE = (
     "{desc}: {percentage:3.0f}% {n_fmt}/{total_fmt} "
     "[{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
@@ -22,6 +23,8 @@ CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udf
 
 _silent = ContextVar("silent", default=False)
 _no_progress = ContextVar("no_progress", default=False)
+_steps: list[Callable[[], str]] = []  # those under way, each as a line; the innermost is last
+_spoke = 0.0  # when
 
 
 def escaped(text: str, one_line: bool = False) -> str:
@@ -32,7 +35,52 @@ def escaped(text: str, one_line: bool = False) -> str:
 
 def say(message: str) -> None:
     if not _silent.get():
-        tqdm.write(escaped(message), file=sys.stderr)
+        _write(escaped(message))
+
+
+def _write(line: str) -> None:
+    _note_speech()
+    tqdm.write(line, file=sys.stderr)
+
+
+def _note_speech() -> None:
+    global _spoke
+    _spoke = time.monotonic()
+
+
+@contextmanager
+def doing(title: str) -> Iterator[None]:
+    """Name a step that has nothing to count. It is mentioned only if it takes long."""
+    began = time.monotonic()
+
+    def line() -> str:
+        return f"{escaped(title, one_line=True)} [{tqdm.format_interval(time.monotonic() - began)}]"
+
+    _steps.append(line)
+    try:
+        yield
+    finally:
+        _steps.remove(line)
+
+
+@contextmanager
+def heartbeat() -> Iterator[None]:
+    """Whenever nothing has been shown for a while, show the step under way, even a silenced one."""
+    ended = threading.Event()
+
+    def beat() -> None:
+        while not ended.wait(_spoke + QUIET_SECONDS - time.monotonic()):
+            if time.monotonic() - _spoke >= QUIET_SECONDS:
+                _write(_steps[-1]())
+
+    _note_speech()
+    with doing("Still working"):
+        (thread := threading.Thread(target=beat, daemon=True)).start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
 
 
 @contextmanager
@@ -97,24 +145,29 @@ class Progress:
         now = time.monotonic()
         if self._bar is not None:
             self._bar.set_postfix_str(self.note or "", refresh=False)
-            self._bar.update(count)
+            if self._bar.update(count):
+                _note_speech()
         elif now - self._printed >= PLAIN_LINE_SECONDS and not _no_progress.get():
             self._printed = now
-            line = tqdm.format_meter(
-                self._done,
-                self._total,
-                now - self._start,
-                bar_format=PLAIN_LINE if self._total else None,
-                prefix=self._title,
-                postfix=self.note,
-                initial=self._first,
-                **self._units,
-            )
-            tqdm.write(line, file=sys.stderr)
+            _write(self._line())
+
+    def _line(self) -> str:
+        return tqdm.format_meter(
+            self._done,
+            self._total,
+            time.monotonic() - self._start,
+            bar_format=PLAIN_LINE if self._total else None,
+            prefix=self._title,
+            postfix=self.note,
+            initial=self._first,
+            **self._units,
+        )
 
     def __enter__(self) -> Self:
+        _steps.append(self._line)
         return self
 
     def __exit__(self, *_: object) -> None:
+        _steps.remove(self._line)
         if self._bar is not None:
             self._bar.close()

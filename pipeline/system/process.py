@@ -9,6 +9,11 @@ from functools import cache
 SPINS = "1000"
 
 
+def leads() -> bool:
+    """Whether this process is the one that prints results."""
+    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+
+
 def share_cores() -> None:
     """Make OpenMP's idle threads sleep soon. It reads this once, so call it before torch loads.
 

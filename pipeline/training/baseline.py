@@ -40,7 +40,7 @@ def question_only(
     asked = Asked(asked.values, asked.loose - {"rule"} | loose)
     store = store or run.open_store()
     say(f"Training the same model without the picture, to compare with, into {path}.")
-    with silenced():
+    with silenced(keep_progress=True):
         data = DataOptions().find(run, store.folders())
         splits = Splits(data, store, manifest.recipe.splits, manifest.division)
         check_data(run, splits)

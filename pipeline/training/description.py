@@ -23,7 +23,7 @@ def describe_trained(path: Path, splits: Splits, device: torch.device) -> None:
     with suppress(PipelineError):
         if run.own(CARD)[1]:
             return
-    with silenced():
+    with silenced(keep_progress=True):
         model = TrainedRun(run, device, trust_code=True)
         done = evaluate_on(run, model, splits.data, held, [splits.store]) if held else None
     write_card(model, splits.training, done)
@@ -33,7 +33,7 @@ def describe_fitted(done: Evaluation, question_only: float, training: Located) -
     """`done` has the run's held-out answers, and `training` all that any member was trained on."""
     frozen, store = done.model.frozen[0], done.stores[0]
     encoder = familiarity.encoder_of(frozen.manifest.identity, frozen.manifest.model)
-    with silenced():
+    with silenced(keep_progress=True):
         familiarity.learn(
             done.run.path, training, store, encoder, frozen.vocabulary, frozen.sentences
         )

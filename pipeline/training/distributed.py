@@ -78,11 +78,6 @@ class Ranks:
         return value
 
 
-def leads() -> bool:
-    """Whether this process is the one that prints results."""
-    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
-
-
 @contextmanager
 def joined(device: str) -> Iterator[Ranks]:
     count = int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1

@@ -74,6 +74,9 @@ class Unrounded(dict):
     def missing(self, keys):
         return [at for at, key in enumerate(keys) if key not in self]
 
+    def make_room(self, size):
+        pass
+
     def put(self, keys, values):
         self.update(zip(keys, values, strict=True))
 

@@ -1,5 +1,6 @@
 import io
 import sys
+import time
 
 import pytest
 from tqdm.utils import disp_len
@@ -45,3 +46,26 @@ def test_progress_can_outlast_the_messages_but_not_an_outer_silence(monkeypatch,
         progress.advance(1)
     printed = capsys.readouterr().err
     assert ("Work" in printed, "message" in printed) == (not outer, False)
+
+
+def test_a_long_step_is_named_even_in_silence_and_nothing_follows_the_end(monkeypatch):
+    monkeypatch.setattr(console, "QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(sys, "stderr", shown := io.StringIO())
+
+    def wait_for(text):
+        end = time.monotonic() + 30
+        while text not in shown.getvalue():
+            assert time.monotonic() < end
+            time.sleep(0.01)
+
+    with console.heartbeat(), silenced():
+        with console.doing("Reading a\x1b.json"):
+            wait_for("Reading a\\x1b.json [00:0")
+            with Progress("Epoch 1", 4, "questions") as progress:
+                progress.advance(1)
+                wait_for("Epoch 1:  25% 1/4")
+        shown.seek(shown.truncate(0))
+        wait_for("Still working")
+    said = shown.getvalue()
+    time.sleep(0.05)
+    assert shown.getvalue() == said
