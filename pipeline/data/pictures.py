@@ -15,6 +15,7 @@ from pipeline.questions.matching import CONTENT, ImageMatcher
 from pipeline.questions.table import distinct
 from pipeline.store.origins import Entry
 from pipeline.store.scan import identify
+from pipeline.system.console import doing
 from pipeline.system.files import printable
 
 
@@ -93,6 +94,7 @@ class Folders:
             self.identify({})
         return self.matcher.match(reference, split, homes)
 
+    @doing("Finding each question's picture")
     def keep_asked(self, data: DataSet, splits: Iterable[str]) -> None:
         """Forget the pictures that no question asks about, if they are the majority."""
         asked = set()

@@ -22,7 +22,7 @@ from pipeline.questions.matching import CONTENT
 from pipeline.questions.splits import split_name
 from pipeline.questions.table import Split, distinct, flat_answers
 from pipeline.runs.manifest import Division
-from pipeline.system.console import say
+from pipeline.system.console import doing, say
 from pipeline.system.shell import quoted
 
 FOLD, HELD_OUT = "fold", "inner"
@@ -37,6 +37,7 @@ class Located:
     skipped: int = 0  # questions left out because their pictures are missing
 
     @classmethod
+    @doing("Finding each question's picture")
     def find(cls, split: Split, store: Pictures, skip_missing: bool = False) -> Located:
         """Unless told to, stop if any image is missing: leaving it out changes every score."""
         cells, cell_of = distinct(split.table["image"])
@@ -98,6 +99,7 @@ class Located:
             split = replace(split, omitted={})
         return replace(self, split=split, images=self.images.take(rows))
 
+    @doing("Sorting the questions")
     def in_own_order(self) -> Located:
         """Sorted by content, so that neither the rows' order nor their names can change a run."""
         answers, owner = flat_answers(self.table)
@@ -123,6 +125,8 @@ class Splits[Store: Pictures]:
         self, data: DataSet, store: Store, trained: Sequence[str], division: Division
     ) -> None:
         self.data, self.store, self._trained, self.division = data, store, trained, division
+        # Members share this, so that only the one in hand has a copy of the questions.
+        self._last_dealt: dict[tuple[int, int], tuple[Located, Located]] = {}
 
     def read(self, name: str) -> Located:
         """In the file's order."""
@@ -164,7 +168,6 @@ class Splits[Store: Pictures]:
         """The same splits, for a model that holds out that part of `labelled` in place of val."""
         made = copy.copy(self)
         made.division = structs.replace(self.division, part=part, parts=parts)
-        vars(made).pop("_dealt", None)
         return made
 
     @property
@@ -186,11 +189,15 @@ class Splits[Store: Pictures]:
         """Train and val."""
         return self._ordered(Located.joined([*filter(None, (self._train, self.val))]))
 
-    @cached_property
+    @property
     def _dealt(self) -> tuple[Located, Located]:
-        whole, by = self.labelled, self.division
-        held = holdout.folds(whole.images.each_key(), whole.table["group"], by.parts) == by.part - 1
-        return whole.take(np.flatnonzero(~held)), whole.take(np.flatnonzero(held), HELD_OUT)
+        whole, part, parts = self.labelled, self.division.part, self.division.parts
+        if (part, parts) not in self._last_dealt:
+            self._last_dealt.clear()
+            held = holdout.folds(whole.images.each_key(), whole.table["group"], parts) == part - 1
+            kept = whole.take(np.flatnonzero(~held))
+            self._last_dealt[part, parts] = kept, whole.take(np.flatnonzero(held), HELD_OUT)
+        return self._last_dealt[part, parts]
 
     @cached_property
     def _train(self) -> Located:

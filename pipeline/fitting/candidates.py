@@ -23,7 +23,7 @@ from pipeline.data.examples import cache_folders
 from pipeline.data.splits import Located, Splits
 from pipeline.encoders.defaults import BLIP
 from pipeline.fitting.blending import blend
-from pipeline.fitting.processes import shared_out
+from pipeline.fitting.processes import affordable, shared_out
 from pipeline.inference import calibration
 from pipeline.inference.answering import predict
 from pipeline.inference.predictor import TrainedRun
@@ -45,7 +45,7 @@ from pipeline.runs.manifest import Blend
 from pipeline.runs.stores import keep_pictures
 from pipeline.settings import Asked
 from pipeline.store.reader import FeatureStore
-from pipeline.system.console import say, silenced
+from pipeline.system.console import doing, say, silenced
 from pipeline.training.baseline import blind
 from pipeline.training.defaults import threads_for
 from pipeline.training.distributed import Ranks
@@ -209,6 +209,7 @@ class Fitting:
         write_manifest(path, Blend(members=members, temperature=1.0, question_only="."))
         return path.name
 
+    @doing("Weighing the models")
     def _keep(self, kinds: list[Kind], alone: Kind | None, baseline: str) -> dict[Path, float]:
         """Write the run's manifest. Return each member's share."""
         scores, logits = kinds[0].scores, torch.stack([kind.logits for kind in kinds])
@@ -242,7 +243,8 @@ class Fitting:
         device = self.ranks.device
         waiting = [job for job in jobs if not (is_run(job.path) and Run(job.path).is_finished())]
         count = torch.get_num_threads() // threads_for(*check_job(jobs[0], device), device)
-        count = min(count, len(waiting))
+        whole = self.splits.labelled
+        count = min(count, len(waiting), 1 + affordable(len(whole.split), len(whole.images.keys)))
         if count > 1 and len(self.splits.training.split) >= TINY:
             with silenced(keep_progress=True), opened(waiting[0], self.ranks):
                 pass  # that has cached the priors, which each process would otherwise compute
@@ -263,6 +265,7 @@ class Fitting:
             f"at epoch {best['epoch']} of {len(result['epochs'])}."
         )
 
+    @doing("Weighing the models")
     def _kind(self, jobs: list[Job]) -> Kind:
         device, temperatures, logits, scores = self.ranks.device, [], [], []
         for job in jobs:

@@ -30,7 +30,7 @@ TRAINED_QUESTION, READ_QUESTION = (
 )  # GFLOP: in all members' epochs; by the sentence encoder
 # Seconds of one core. Steps have many small operations, which no faster product helps.
 START, TRAINING_START, QUESTION_STEPS, DECODED_BYTE = 9.0, 8.0, 4e-3, 2.5e-8
-MOST_WORKERS, SENTENCE_BYTES = 6, 800
+MOST_WORKERS, SENTENCE_BYTES = 6, 1000
 
 
 def announce(

@@ -15,7 +15,7 @@ from pipeline.encoders.spec import Extraction
 from pipeline.priors.blip import Blip
 from pipeline.priors.grounding import Lexicon
 from pipeline.priors.interface import Found, Lookup, Pairs, Prior, chunks, spoken
-from pipeline.system.cache import Cache, key_of
+from pipeline.system.cache import Cache, disk_bytes, key_of
 from pipeline.system.console import Progress
 from pipeline.system.prefetch import on_each_core
 from pipeline.system.recent import remembering
@@ -35,7 +35,7 @@ class AnswerPrior(Prior):
 
     @staticmethod
     def cached_bytes(spec: Extraction, answers: int, pictures: int, questions: int) -> int:
-        return questions * 7 * spec.channels  # three vectors, and the rest of SQLite's page
+        return disk_bytes(questions, 3 * spec.channels + 1)
 
     @staticmethod
     def warnings(paths: Iterable[str], official: bool) -> list[str]:

@@ -18,7 +18,7 @@ from pipeline.encoders.spec import Extraction
 from pipeline.encoders.tokens import by_length
 from pipeline.priors.grounding import UNITS, Lexicon, basis_of, text_vectors
 from pipeline.priors.interface import Found, Lookup, Pairs, Prior, chunks, spoken
-from pipeline.system.cache import MATCHES, Cache, key_of
+from pipeline.system.cache import MATCHES, Cache, disk_bytes, key_of
 from pipeline.system.console import Progress
 from pipeline.system.memo import Memo
 from pipeline.system.prefetch import on_each_core
@@ -38,7 +38,7 @@ class LikenessPrior(Prior):
 
     @staticmethod
     def cached_bytes(spec: Extraction, answers: int, pictures: int, questions: int) -> int:
-        return pictures * 2 * (2 * spec.channels + answers + PLACES_SIDE**2 * UNITS)
+        return disk_bytes(pictures, 2 * spec.channels + answers + PLACES_SIDE**2 * UNITS)
 
     @cached_property
     def _head(self) -> Accelerated:

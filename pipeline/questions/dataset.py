@@ -37,7 +37,7 @@ from pipeline.questions.table import (
     with_column,
 )
 from pipeline.questions.tokens import question_problem
-from pipeline.system.console import say
+from pipeline.system.console import doing, say
 from pipeline.system.files import printable
 
 SHARD = re.compile(
@@ -290,18 +290,19 @@ class DataSet:
 
     def _table(self, source: QuestionFile) -> tuple[pa.Table, bool]:
         if source not in self._tables:
-            if source.kind == "vqa" and not source.names:
-                table, numbered = read_vqa(source.path, source.annotations), False
-            elif source.kind == "gqa" and not source.names:
-                table, numbered = read_gqa(source.path), False
-            else:
-                reading = Reading(self.columns_for(source), earlier=self.remembered == EARLIER)
-                table, numbered = read_table(
-                    source.path, source.annotations, reading, source.folder
-                )
+            with doing(f"Reading {source.path.name}"):
+                table, numbered = self._parsed(source)
             table = with_column(table, "file", np.full(len(table), self.sources.index(source)))
             self._tables[source] = with_column(table, "record", np.arange(len(table))), numbered
         return self._tables[source]
+
+    def _parsed(self, source: QuestionFile) -> tuple[pa.Table, bool]:
+        if source.kind == "vqa" and not source.names:
+            return read_vqa(source.path, source.annotations), False
+        if source.kind == "gqa" and not source.names:
+            return read_gqa(source.path), False
+        reading = Reading(self.columns_for(source), earlier=self.remembered == EARLIER)
+        return read_table(source.path, source.annotations, reading, source.folder)
 
     def columns_for(self, source: QuestionFile) -> Columns:
         if source.kind == "vizwiz":

@@ -23,7 +23,7 @@ from pipeline.report.page import is_earlier_report, render
 from pipeline.runs.folder import Run, SavedModel, open_run
 from pipeline.runs.record import read_record
 from pipeline.scoring.breakdown import Groups, groups_by
-from pipeline.system.console import say, silenced
+from pipeline.system.console import doing, say, silenced
 from pipeline.system.devices import borrowed, claim_device
 from pipeline.system.outputs import check_output, writing
 from pipeline.system.places import DEFAULT_RUN
@@ -79,6 +79,7 @@ def report(
         return write_report([done, *theirs], baseline, output, groups, why_none)
 
 
+@doing("Writing the report")
 def write_report(
     evaluations: Sequence[Answered],
     baseline: Answered | None,

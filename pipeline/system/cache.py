@@ -17,7 +17,7 @@ from pipeline.errors import PipelineError
 from pipeline.system.console import human_bytes, say
 
 ASKED_TOGETHER = 500
-WAIT_SECONDS = 60
+WAIT_SECONDS, PAGE = 60, 16384
 WORTH_SAYING = 10**8  # bytes
 # Each vocabulary has its own cache of this name. Those not in use are kept up to so many bytes.
 MATCHES, IDLE_BYTES = "matches", 2 * 10**9
@@ -26,6 +26,12 @@ MATCHES, IDLE_BYTES = "matches", 2 * 10**9
 def key_of(*texts: str) -> int:
     digest = hashlib.blake2b("\0".join(texts).encode(errors="replace"), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
+
+
+def disk_bytes(rows: int, width: int) -> int:
+    """The most that rows of so many values take: SQLite leaves the end of a page empty."""
+    size = 2 * width + 32
+    return rows * PAGE * -(-size // PAGE) // max(1, PAGE // size)
 
 
 class Cache:
@@ -132,7 +138,7 @@ def _connect(file: Path | None) -> sqlite3.Connection:
     connection = sqlite3.connect(file or "", timeout=WAIT_SECONDS, check_same_thread=False)
     try:
         connection.executescript(
-            "PRAGMA page_size = 16384; PRAGMA synchronous = OFF; BEGIN IMMEDIATE;"
+            f"PRAGMA page_size = {PAGE}; PRAGMA synchronous = OFF; BEGIN IMMEDIATE;"
             "CREATE TABLE IF NOT EXISTS rows (key INTEGER PRIMARY KEY, checksum, value);"
             "PRAGMA user_version = 1; COMMIT;"  # a write, so that a read-only file shows here
         )

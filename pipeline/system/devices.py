@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+import pyarrow as pa
 import torch
 
 from pipeline.errors import PipelineError
@@ -121,4 +122,5 @@ def borrowed() -> Iterator[None]:
 
 def release_freed_memory() -> None:
     """Hand back the blocks that `claim_device` has malloc keep, so that gaps do not add up."""
+    pa.default_memory_pool().release_unused()
     trim_memory()

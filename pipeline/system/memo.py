@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 BLOCK, MOST_BYTES = 16, 1 << 29
+LEAST_SHARE = 0.25  # of the rows: fewer would save too little time for their memory
 
 
 class Memo:
@@ -40,6 +41,7 @@ class Memo:
         parts = self._make(np.array(some))
         if not self._tables:
             blocks = max(1, MOST_BYTES // (BLOCK * sum(part[0].nbytes for part in parts)))
+            blocks = blocks if blocks * BLOCK >= LEAST_SHARE * self._count else 1
             length = min(self._count, blocks * BLOCK)
             self._tables = [part.new_empty(length, *part.shape[1:]) for part in parts]
         for table, part in zip(self._tables, parts, strict=True):

@@ -21,7 +21,7 @@ from pipeline.models.interface import Batch, Model, Start, apply
 from pipeline.runs.folder import WORD_VECTORS, Position, Run
 from pipeline.runs.weights import fresh_model
 from pipeline.settings import MODELS
-from pipeline.system.console import Progress, say
+from pipeline.system.console import Progress, doing, say
 from pipeline.system.devices import release_freed_memory
 from pipeline.system.prefetch import prefetched, using_threads
 from pipeline.system.signals import deferred_signals
@@ -44,6 +44,7 @@ EPOCH_SAVE_SECONDS = 10
 
 
 class Trainer:
+    @doing("Preparing the questions")
     def __init__(self, run: Run, splits: Splits, ranks: Ranks) -> None:
         self.run, self.recipe, self.ranks = run, run.manifest.recipe, ranks
         frozen, folders = Frozen(run, ranks.device), cache_folders(splits.store, run.path)

@@ -22,6 +22,7 @@ from pipeline.runs.folder import (
 from pipeline.runs.manifest import Division, Link, Manifest, Tuning
 from pipeline.runs.weights import check_store
 from pipeline.settings import DEFAULTS, DERIVED, FREE, Asked, ModelSettings, Recipe, flat
+from pipeline.system.console import doing
 from pipeline.system.tensors import Tensors, tensors_hash
 from pipeline.training.fixed_files import FixedFiles
 
@@ -139,6 +140,7 @@ def resume(job: Job, device: torch.device) -> None:
         write_manifest(job.path, manifest)
 
 
+@doing("Preparing a model")
 def start(job: Job, model: ModelSettings, recipe: Recipe, device: torch.device) -> None:
     """run.json comes last: until it exists, there is no run."""
     identity, asked = job.splits.store.identity, job.asked

@@ -19,7 +19,7 @@ from pipeline.runs.trust import remember
 from pipeline.runs.weights import feature_shape
 from pipeline.settings import Asked, AttentionSettings, ModelSettings, Recipe
 from pipeline.store.reader import FeatureStore
-from pipeline.system.console import say
+from pipeline.system.console import doing, say
 from pipeline.system.devices import has_bf16
 from pipeline.system.files import locked
 from pipeline.system.places import DEFAULT_STORE
@@ -69,6 +69,7 @@ def job_on(
     return Job(path, asked, Splits(data, store, asked.recipe.splits, division))
 
 
+@doing("Checking the data")
 def check_job(job: Job, device: torch.device) -> tuple[ModelSettings, Recipe]:
     """Raise whatever would stop it before its first step, and write nothing."""
     start.check_settings(job.path, job.asked, job.tuning)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pipeline.system import memo
 
 
-@given(st.integers(1, 70), st.integers(1, 2000), st.data())
+@given(st.integers(1, 200), st.integers(1, 2000), st.data())
 def test_it_gives_what_would_be_made_and_makes_kept_rows_once(count, most_bytes, data):
     table, made = torch.arange(count * 3.0).view(count, 3), []
 
@@ -24,5 +24,6 @@ def test_it_gives_what_would_be_made_and_makes_kept_rows_once(count, most_bytes,
     finally:
         memo.MOST_BYTES = before
     kept = max(1, most_bytes // (16 * memo.BLOCK)) * memo.BLOCK
+    kept = kept if 4 * kept >= count else memo.BLOCK
     assert all(made.count(number) == 1 for number in made if number < kept)
     assert len(remembered._tables[0]) <= kept
