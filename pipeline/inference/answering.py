@@ -45,10 +45,14 @@ def batch_limits(model: Ensemble, device: torch.device) -> tuple[int, int]:
 
 
 def plan_for(
-    model: Ensemble, examples: Examples, device: torch.device, rows: NDArray
+    model: Ensemble, inputs: Sequence[Examples], device: torch.device, rows: NDArray
 ) -> list[NDArray]:
-    limits = batch_limits(model, device)
-    kinds = (rows[examples.has_choices[rows] == kind] for kind in (False, True))
+    """A batch's rows all have choices or have none, and are answered by the same members."""
+    limits, examples = batch_limits(model, device), inputs[0]
+    kind = examples.has_choices[rows].astype(int)
+    for factors in (view.factors for view in inputs if view.factors is not None):
+        kind = np.unique(2 * kind + (factors[rows] != 0), return_inverse=True)[1]
+    kinds = (rows[kind == one] for one in np.unique(kind))
     return [some[part] for some in kinds for part in ordered_plan(examples.image_of[some], *limits)]
 
 
@@ -57,8 +61,12 @@ def score_batches(
 ) -> Generator[Scored]:
     """`inputs` has each member's view of the questions."""
 
-    def offer(rows: NDArray) -> tuple[Offered, ...]:
-        return tuple(examples.offered(rows) for examples in inputs)
+    def offer(rows: NDArray) -> tuple[Offered, *tuple[Offered | None, ...]]:
+        first, *others = inputs
+        return first.offered(rows), *(
+            view.offered(rows) if view.factors is None or view.factors[rows].any() else None
+            for view in others
+        )
 
     model.eval()
     with closing(prefetched(offer, plan, device)) as offers:
@@ -87,21 +95,25 @@ def predict(
     `keep` lists, in order, the rows whose logits are wanted.
     """
     examples, kept = inputs[0], None
-    plan = plan_for(model, examples, device, np.arange(len(examples)))[share]
+    plan = plan_for(model, inputs, device, np.arange(len(examples)))[share]
     if keep is not None:
         width = max(model.members[0].shape.answers, *map(len, examples.choices(keep)))
         kept = torch.zeros(len(keep), width, device=device)
-    ranked, sure = [], []
+    # Made first: small tensors that outlive a batch would pin the large blocks around them.
+    count, start = sum(map(len, plan)), 0
+    ranked = torch.empty(count, 2, dtype=torch.long, device=device)
+    sure = torch.empty(count, dtype=torch.float32, device=device)
     with (
-        Progress("Answering", sum(map(len, plan)), "questions") as progress,
+        Progress("Answering", count, "questions") as progress,
         closing(score_batches(model, inputs, device, plan)) as batches,
     ):
         for rows, logits, *_ in batches:
             best = logits.argmax(1, keepdim=True)
             rest = logits.scatter(1, best, 2 * ABSENT).max(1, keepdim=True)
-            ranked.append(torch.cat([best, rest.indices.where(rest.values > ABSENT / 2, -1)], 1))
+            here = slice(start, start := start + len(rows))
+            ranked[here] = torch.cat([best, rest.indices.where(rest.values > ABSENT / 2, -1)], 1)
             chance = model.probabilities(logits).gather(1, best)[:, 0]
-            sure.append(chance.where(logits.isfinite().all(1), torch.nan))
+            sure[here] = chance.where(logits.isfinite().all(1), torch.nan)
             if keep is not None and kept is not None and (wanted := np.isin(rows, keep)).any():
                 wide = functional.pad(logits, (0, width - logits.shape[1]), value=2 * ABSENT)
                 places = np.searchsorted(keep, rows[wanted])
@@ -110,7 +122,7 @@ def predict(
     numbers, confidence = np.full((len(examples), 2), -1), np.zeros(len(examples), np.float32)
     if plan:
         rows = np.concatenate(plan)
-        numbers[rows], confidence[rows] = (torch.cat(x).cpu().numpy() for x in (ranked, sure))
+        numbers[rows], confidence[rows] = ranked.cpu().numpy(), sure.cpu().numpy()
     if np.isnan(confidence).any():
         raise not_finite()
     return Predictions(

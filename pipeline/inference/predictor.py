@@ -88,7 +88,7 @@ class TrainedRun:
         self, inputs: Sequence[Examples], rows: NDArray, top: int
     ) -> list[Explanation]:
         model, explained = self.ensemble, dict[int, Explanation]()
-        plan = plan_for(model, inputs[0], self.device, rows)
+        plan = plan_for(model, inputs, self.device, rows)
         with closing(score_batches(model, inputs, self.device, plan)) as batches:
             for scored in batches:
                 found = explanations(scored, model, inputs[0], top)

@@ -39,10 +39,15 @@ class Ensemble(nn.Module):
         self.weights, self.binary, self.closed = weights, binary, closed
         self.temperature, self.calibrated = temperature or 1.0, bool(temperature)
 
-    def forward(self, offered: Sequence[Offered]) -> tuple[Tensor, list[Output]]:
-        """From each member's view of B questions: logits (B, answers or choices), and outputs."""
+    def forward(self, offered: Sequence[Offered | None]) -> tuple[Tensor, list[Output]]:
+        """From each member's view of B questions: logits (B, answers or choices), and outputs.
+
+        A member with no view is left out.
+        """
         outputs, each, weighted = [], [], []
         for member, weight, view in zip(self.members, self.weights, offered, strict=True):
+            if view is None:
+                continue
             outputs.append(apply(member, member.shape, view.batch))
             logits = _among(outputs[-1].logits.float(), view.slots)
             if view.factors is not None and view.slots is None and member.untrained is not None:

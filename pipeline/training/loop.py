@@ -34,6 +34,7 @@ from pipeline.training.targets import Targets, TrainBatch
 from pipeline.training.validation import UNVALIDATED, Validation
 
 CALIBRATION_IMAGES = 512
+MEMBER_VALIDATION = 20_000  # questions are enough for a member of `fit` to choose its epoch by
 # Reading the loss makes a GPU wait, so there it is read only now and then.
 GPU_STEPS_PER_LOOK = 32
 # Averaging reads every weight. Neighbouring steps are so alike that a few may be passed over.
@@ -56,6 +57,8 @@ class Trainer:
             return make()
 
         self.examples, held = examples(splits.training), splits.validation
+        if held and splits.division.parts and len(held.split) > MEMBER_VALIDATION:
+            held = held.take(np.arange(MEMBER_VALIDATION))  # they are sorted by a picture's hash
         self.targets = Targets(splits.training.table, frozen.vocabulary, self.recipe.loss)
         self.validation = held and Validation(held.split, examples(held), ranks)
         torch.manual_seed(self.recipe.seed)
