@@ -132,7 +132,7 @@ class Progress:
         self._title, self._total = escaped(title, one_line=True), total
         self._units = {"unit": "B", "unit_scale": True} if unit == "B" else {"unit": f" {unit}"}
         self._first = self._done = done
-        self._start = self._printed = time.monotonic()
+        self._start = time.monotonic()
         self._bar = None
         self.note: str | None = None
         if sys.stderr.isatty() and not _no_progress.get():
@@ -147,8 +147,7 @@ class Progress:
             self._bar.set_postfix_str(self.note or "", refresh=False)
             if self._bar.update(count):
                 _note_speech()
-        elif now - self._printed >= PLAIN_LINE_SECONDS and not _no_progress.get():
-            self._printed = now
+        elif now - max(self._start, _spoke) >= PLAIN_LINE_SECONDS and not _no_progress.get():
             _write(self._line())
 
     def _line(self) -> str:
