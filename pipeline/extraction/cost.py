@@ -21,7 +21,6 @@ from pipeline.priors import prior_class
 from pipeline.runs.folder import open_run
 from pipeline.store.folder import Folder, open_folder
 from pipeline.store.reader import stored_weights
-from pipeline.system.devices import has_bf16
 from pipeline.system.tensors import DamagedFileError, Tensors
 
 
@@ -32,14 +31,12 @@ class Cost(NamedTuple):
     text: float = 0.0  # a word or an answer
     spec: Extraction | None = None  # of any network but torchvision's ResNets
 
-    def on(self, device: torch.device, precision: str | None) -> Cost:
-        """As operations in the device's own floating point that take as long."""
+    def precision(self, device: torch.device, asked: str | None) -> str | None:
+        """None is the device's own floating point."""
         if self.spec is None:
-            return self
-        asked = replace(self.spec, precision=precision or auto_precision(device, self.spec))
-        speeds = {"int8": 1.5, "fp32": 0.4} if has_bf16(device) else {"int8": 2.1}
-        speed = speeds.get(native_precision(asked, device), 1)
-        return Cost(self.download, self.picture / speed, self.question / speed, self.text / speed)
+            return None
+        wanted = replace(self.spec, precision=asked or auto_precision(device, self.spec))
+        return native_precision(wanted, device)
 
 
 def cost_of(

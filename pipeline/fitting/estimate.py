@@ -5,8 +5,10 @@ from collections.abc import Collection, Mapping
 from functools import cache, partial
 
 import torch
+from torch import nn
 
 from pipeline.data.pictures import Folders
+from pipeline.encoders.accelerate import Accelerated
 from pipeline.encoders.checkpoint import WEIGHTS
 from pipeline.encoders.defaults import DEFAULT_SOURCES
 from pipeline.encoders.spec import Extraction
@@ -19,10 +21,10 @@ from pipeline.store.folder import open_folder
 from pipeline.store.layout import row_bytes
 from pipeline.system.cache import IDLE_BYTES
 from pipeline.system.console import counted, human_bytes, say
-from pipeline.system.devices import has_bf16
+from pipeline.system.prefetch import on_each_core
 from pipeline.text.sentences import sentence_checkpoint
 
-# The shares of a large matrix product's rate that encoders and training reach.
+# The shares of the probe's rate that encoders and training reach.
 EFFICIENCY, TRAINING_EFFICIENCY = 0.8, 0.15
 TRAINED_QUESTION, READ_QUESTION = (
     0.45,
@@ -30,6 +32,7 @@ TRAINED_QUESTION, READ_QUESTION = (
 )  # GFLOP: in all members' epochs; by the sentence encoder
 # Seconds of one core. Steps have many small operations, which no faster product helps.
 START, TRAINING_START, QUESTION_STEPS, DECODED_BYTE = 9.0, 8.0, 4e-3, 2.5e-8
+PROBE_TOKENS, PROBE_WIDTH, PROBE_SECONDS = 392, 768, 0.15
 MOST_WORKERS, SENTENCE_BYTES = 6, 1000
 
 
@@ -44,14 +47,17 @@ def announce(
 ) -> None:
     sentences, fits, disk = asked.model.sentence_encoder, seeds + folds, 0
     downloads, count, cores = {}, len(pictures.files), torch.get_num_threads()
-    peak, work, seconds = _gflops(device), questions * READ_QUESTION, 0.0
+    peak = _gflops(device, None)
+    seconds = questions * READ_QUESTION / (EFFICIENCY * peak)
     for encoding in wanted:
         spec = made_with(open_folder(next(encoding.paths())))
         if (lacking := count - encoding.stored()) > 0:
-            cost = encoding.cost(device)
+            cost = encoding.cost()
             downloads[encoding.weights or DEFAULT_SOURCES[encoding.family]] = cost.download
             texts = 8 * questions**0.5  # about so many common words and answers
-            work += lacking * cost.picture + questions * cost.question + texts * cost.text
+            work = lacking * cost.picture + questions * cost.question + texts * cost.text
+            precision = cost.precision(device, encoding.precision)
+            seconds += work / (EFFICIENCY * _gflops(device, precision))
             seconds += START + DECODED_BYTE * _bytes_of(pictures) * lacking / count / cores
             spec = cost.spec
         if spec and not spec.is_cut:  # `extract` says what a ResNet's features take
@@ -60,7 +66,7 @@ def announce(
     trained = min(questions, 20_000 + questions / 2)  # large sets need fewer epochs
     steps = TRAINING_START + QUESTION_STEPS * trained / min(cores, MOST_WORKERS)
     steps += TRAINED_QUESTION * trained / (TRAINING_EFFICIENCY * peak)
-    seconds += work / (EFFICIENCY * peak) + steps * fits * len(wanted)
+    seconds += steps * fits * len(wanted)
     say(
         f"Fitting {counted(questions, 'question')} and {counted(count, 'picture')} on {device}. "
         f"{_downloads(downloads)} It should take about {_duration(seconds)}, downloads aside. If "
@@ -96,12 +102,23 @@ def _downloads(sizes: Mapping[str, int]) -> str:
 
 
 @cache
-def _gflops(device: torch.device) -> float:
-    x, best = torch.ones(768, 768, device=device), 0.0
-    x = x.bfloat16() if has_bf16(device) else x
-    end = time.perf_counter() + 0.2
-    while not best or time.perf_counter() < end:
-        began = time.perf_counter()
-        float((x @ x)[0, 0])
-        best = max(best, 2 * 768**3 / 1e9 / (time.perf_counter() - began))
-    return best
+def _gflops(device: torch.device, precision: str | None) -> float:
+    """Of a transformer's MLP, run as an encoder's are: what int8 gains depends on the processor."""
+    width, x = PROBE_WIDTH, torch.ones(PROBE_TOKENS, 1)
+    # The first layer with an activation is never in int8.
+    start = nn.Linear(1, 1), nn.GELU(), nn.Linear(1, width), nn.LayerNorm(width)
+    layers = nn.Sequential(
+        *start, nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+    )
+    network, x = Accelerated(layers, layers, (x[:2],), device, precision), x.to(device)
+
+    def rate(_: int) -> float:
+        seconds = list[float]()
+        while len(seconds) < 2 or sum(seconds[1:]) < PROBE_SECONDS:
+            began = time.perf_counter()
+            float(network(x)[0, 0])
+            seconds.append(time.perf_counter() - began)
+        return 16 * width**2 * len(x) / 1e9 / min(seconds)
+
+    cores = torch.get_num_threads() if device.type == "cpu" else 1
+    return sum(on_each_core(rate, range(cores), cores, device))

@@ -156,9 +156,8 @@ class Encoding:
             return store
         raise AssertionError("`paths` has no end")
 
-    def cost(self, device: torch.device) -> Cost:
-        cost = cost_of(next(self.paths()), self._backbone, self.weights, self._like)
-        return cost.on(device, self.precision)
+    def cost(self) -> Cost:
+        return cost_of(next(self.paths()), self._backbone, self.weights, self._like)
 
     @property
     def _backbone(self) -> str | None:
