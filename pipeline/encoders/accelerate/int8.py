@@ -68,7 +68,7 @@ class _Product:
         # the two codes' sum fits in a byte. That costs less accuracy than 7-bit codes would.
         weight = weight.to(torch.float32, copy=True)
         pairs = weight[:, :-1:2] + weight[:, 1::2]
-        largest = torch.maximum(weight.abs().amax(1), pairs.abs_().amax(1))
+        largest = torch.cat([weight, pairs], 1).abs_().amax(1)
         self.scales = largest.clamp_min_(1e-30) / 127
         self.codes = weight.div_(self.scales[:, None]).round_().to(torch.int8)
         self.zero, self.dtype, self.fast = zero, dtype, fast
