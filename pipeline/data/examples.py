@@ -1,6 +1,7 @@
 """From questions and a source of features to batches. Training and answering share this."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +78,8 @@ class Examples(Questions):
             self._sentences = read[0] if read else frozen.sentences(self.texts, folders)
         if frozen.prior:
             looks = [e._look for e in like if e.frozen.prior is frozen.prior]
-            self._look = looks[0] if looks else frozen.prior.lookup(self, folders)
+            # A copy: in a cycle, its remembered rows would outlive a member's training.
+            self._look = looks[0] if looks else frozen.prior.lookup(copy(self), folders)
         #: For each question, what its ensemble multiplies this model's weight by.
         self.factors: NDArray | None = None
         self._reads = model_class(manifest.model.model).reads_features(manifest.model)

@@ -73,13 +73,12 @@ def announce(
         "it is stopped, the same command continues."
     )
     if disk:
-        say(f"The features and their caches take up to {human_bytes(disk)} of disk in all.")
+        say(f"Features and caches take up to {human_bytes(disk)} of disk, beside the weights.")
 
 
 def _disk(spec: Extraction, answers: int, pictures: int, questions: int, folds: int) -> int:
+    """As if it had a text side, which a spec does not show until the weights are here."""
     disk = pictures * row_bytes(spec) + questions * SENTENCE_BYTES
-    if spec.text is None:
-        return disk
     cached = partial(prior_class(spec).cached_bytes, spec, answers)
     each = cached(pictures, 0)  # a fold has a vocabulary of its own
     return disk + cached(pictures, questions) + min(folds * each, each + IDLE_BYTES)

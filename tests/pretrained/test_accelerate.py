@@ -49,7 +49,7 @@ def test_private_operators_that_are_wrong_or_gone_are_noticed(monkeypatch, broke
 
 
 @settings(max_examples=20, deadline=None, derandomize=True, database=None)
-@given(st.integers(0, 999), st.integers(2, 130), st.sampled_from([CENTRED, LOW]), st.booleans())
+@given(st.integers(0, 999), st.integers(1, 130), st.sampled_from([CENTRED, LOW]), st.booleans())
 def test_integer_sums_never_saturate(seed, inputs, zero, flat):
     """Without VNNI they would, on weights of one size and inputs at the top of their range."""
     x, weight, bias, _ = operands(seed, inputs)
