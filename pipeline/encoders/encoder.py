@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pipeline.encoders.accelerate import Accelerated
 from pipeline.encoders.accelerate.int8 import is_faster, is_native
-from pipeline.encoders.defaults import SIGLIP
+from pipeline.encoders.defaults import BLIP, SIGLIP
 from pipeline.encoders.pretrained import adapter_of, blank_picture
 from pipeline.encoders.resnet.attention import SelfAttention
 from pipeline.encoders.resnet.int8 import Int8Backbone
@@ -22,7 +22,7 @@ from pipeline.system.devices import DTYPES, has_bf16
 from pipeline.system.tensors import Tensors, under
 
 # Backbones and widths on whose int8 features models were measured to be as accurate.
-SOUND_IN_INT8 = {(SIGLIP, 768)}
+SOUND_IN_INT8 = {(SIGLIP, 768), (BLIP, 768)}
 
 
 def auto_precision(device: torch.device, spec: Extraction) -> str:
