@@ -24,15 +24,12 @@ from pipeline.system.console import counted, human_bytes, say
 from pipeline.system.prefetch import on_each_core
 from pipeline.text.sentences import sentence_checkpoint
 
-# The shares of the probe's rate that encoders and training reach.
-EFFICIENCY, TRAINING_EFFICIENCY = 0.8, 0.15
-TRAINED_QUESTION, READ_QUESTION = (
-    0.45,
-    0.5,
-)  # GFLOP: in all members' epochs; by the sentence encoder
+TRAINING_EFFICIENCY = 0.35  # the share of the probe's rate that training reaches
+# GFLOP: in all members' epochs; by the sentence encoder.
+TRAINED_QUESTION, READ_QUESTION = 0.45, 0.5
 # Seconds of one core. Steps have many small operations, which no faster product helps.
-START, TRAINING_START, QUESTION_STEPS, DECODED_BYTE = 9.0, 8.0, 4e-3, 2.5e-8
-PROBE_TOKENS, PROBE_WIDTH, PROBE_SECONDS = 392, 768, 0.15
+START, TRAINING_START, QUESTION_STEPS, DECODED_BYTE = 16.0, 8.0, 4e-3, 2.5e-8
+PROBE_TOKENS, PROBE_WIDTH, PROBE_SECONDS = 196, 768, 0.4
 MOST_WORKERS, SENTENCE_BYTES = 6, 1000
 
 
@@ -48,7 +45,7 @@ def announce(
     sentences, fits, disk = asked.model.sentence_encoder, seeds + folds, 0
     downloads, count, cores = {}, len(pictures.files), torch.get_num_threads()
     peak = _gflops(device, None)
-    seconds = questions * READ_QUESTION / (EFFICIENCY * peak)
+    seconds = questions * READ_QUESTION / peak
     for encoding in wanted:
         spec = made_with(open_folder(next(encoding.paths())))
         if (lacking := count - encoding.stored()) > 0:
@@ -57,7 +54,7 @@ def announce(
             texts = 8 * questions**0.5  # about so many common words and answers
             work = lacking * cost.picture + questions * cost.question + texts * cost.text
             precision = cost.precision(device, encoding.precision)
-            seconds += work / (EFFICIENCY * _gflops(device, precision))
+            seconds += work / _gflops(device, precision)
             seconds += START + DECODED_BYTE * _bytes_of(pictures) * lacking / count / cores
             spec = cost.spec
         if spec and not spec.is_cut:  # `extract` says what a ResNet's features take
