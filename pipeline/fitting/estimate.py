@@ -60,7 +60,8 @@ def announce(
         if spec and not spec.is_cut:  # `extract` says what a ResNet's features take
             disk += _disk(spec, min(asked.recipe.answers, questions), count, questions, folds)
     downloads[sentences] = sentence_checkpoint(sentences).download_bytes(WEIGHTS)
-    trained = min(questions, 20_000 + questions / 2)  # large sets need fewer epochs
+    # Small sets take more epochs, and large ones fewer.
+    trained = min(max(questions, 3_000), 20_000 + questions / 2)
     steps = TRAINING_START + QUESTION_STEPS * trained / min(cores, MOST_WORKERS)
     steps += TRAINED_QUESTION * trained / (TRAINING_EFFICIENCY * peak)
     seconds += steps * fits * len(wanted)
