@@ -17,7 +17,7 @@ from pipeline.encoders.resnet.network import Backbone, block_name
 from pipeline.encoders.resnet.weights import ATTENTION
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
-from pipeline.system.console import say
+from pipeline.system.console import doing, say
 from pipeline.system.devices import DTYPES, has_bf16
 from pipeline.system.tensors import Tensors, under
 
@@ -47,6 +47,7 @@ def _floating(device: torch.device) -> str:
 class Encoder:
     """The network that a spec describes. Threads may share one."""
 
+    @doing("Preparing the encoder")
     def __init__(self, spec: Extraction, weights: Tensors, device: torch.device) -> None:
         self.spec, self.precision = spec, native_precision(spec, device)
         # A ResNet's kernels of int8 are the CPU's, wherever the model runs.

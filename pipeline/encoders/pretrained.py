@@ -23,6 +23,7 @@ from pipeline.encoders.libraries.timm import Timm
 from pipeline.encoders.libraries.transformers.adapter import Transformers
 from pipeline.encoders.spec import Extraction
 from pipeline.errors import PipelineError
+from pipeline.system.console import doing
 from pipeline.system.files import printable
 from pipeline.system.tensors import Tensors, quick_hash
 
@@ -96,6 +97,7 @@ class Pretrained:
             **described._asdict(),
         )
 
+    @doing("Reading the encoder's weights")
     def read(self) -> tuple[Extraction, Tensors, Tensors]:
         """The whole spec, the tensors that make the features, and those of any text side."""
         adapter = self._adapter

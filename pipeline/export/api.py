@@ -16,13 +16,14 @@ from pipeline.inference.packing import make_pack
 from pipeline.inference.predictor import TrainedRun
 from pipeline.questions.formats.memory import saved_rows
 from pipeline.runs.folder import Run, SavedModel, is_finished, open_run
-from pipeline.system.console import say
+from pipeline.system.console import doing, say
 from pipeline.system.devices import borrowed, claim_device
 from pipeline.system.places import DEFAULT_RUN
 
 FORMATS = ("vqa", "onnx")
 
 
+@doing("Packing")
 def pack(
     run: PathLike = DEFAULT_RUN,
     *,

@@ -13,6 +13,7 @@ from pipeline.encoders.checkpoint import WEIGHTS
 from pipeline.encoders.defaults import DEFAULT_SOURCES
 from pipeline.encoders.spec import Extraction
 from pipeline.extraction.plan import made_with
+from pipeline.fitting.processes import affordable
 from pipeline.fitting.stores import Encoding
 from pipeline.pictures.sources import file_stamp
 from pipeline.priors import prior_class
@@ -30,7 +31,7 @@ TRAINED_QUESTION, READ_QUESTION = 0.45, 0.5
 # Seconds of one core. Steps have many small operations, which no faster product helps.
 START, TRAINING_START, QUESTION_STEPS, DECODED_BYTE = 16.0, 8.0, 4e-3, 2.5e-8
 PROBE_TOKENS, PROBE_WIDTH, PROBE_SECONDS = 196, 768, 0.4
-MOST_WORKERS, SENTENCE_BYTES = 6, 1000
+SENTENCE_BYTES = 1000
 
 
 def announce(
@@ -53,7 +54,7 @@ def announce(
             downloads[encoding.weights or DEFAULT_SOURCES[encoding.family]] = cost.download
             texts = 8 * questions**0.5  # about so many common words and answers
             work = lacking * cost.picture + questions * cost.question + texts * cost.text
-            precision = cost.precision(device, encoding.precision)
+            precision = cost.precision(device, spec.precision if spec else encoding.precision)
             seconds += work / _gflops(device, precision)
             seconds += START + DECODED_BYTE * _bytes_of(pictures) * lacking / count / cores
             spec = cost.spec
@@ -62,7 +63,7 @@ def announce(
     downloads[sentences] = sentence_checkpoint(sentences).download_bytes(WEIGHTS)
     # Small sets take more epochs, and large ones fewer.
     trained = min(max(questions, 3_000), 20_000 + questions / 2)
-    steps = TRAINING_START + QUESTION_STEPS * trained / min(cores, MOST_WORKERS)
+    steps = TRAINING_START + QUESTION_STEPS * trained / min(cores, 1 + affordable(questions, count))
     steps += TRAINED_QUESTION * trained / (TRAINING_EFFICIENCY * peak)
     seconds += steps * fits * len(wanted)
     say(
@@ -79,7 +80,7 @@ def _disk(spec: Extraction, answers: int, pictures: int, questions: int, folds: 
     disk = pictures * row_bytes(spec) + questions * SENTENCE_BYTES
     cached = partial(prior_class(spec).cached_bytes, spec, answers)
     each = cached(pictures, 0)  # a fold has a vocabulary of its own
-    return disk + cached(pictures, questions) + min(folds * each, each + IDLE_BYTES)
+    return disk + cached(pictures, questions) + min(folds * each, each + max(each, IDLE_BYTES))
 
 
 def _bytes_of(pictures: Folders) -> int:

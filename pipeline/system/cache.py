@@ -19,7 +19,8 @@ from pipeline.system.console import human_bytes, say
 ASKED_TOGETHER = 500
 WAIT_SECONDS, PAGE = 60, 16384
 WORTH_SAYING = 10**8  # bytes
-# Each vocabulary has its own cache of this name. Those not in use are kept up to so many bytes.
+# Each vocabulary has its own cache of this name. Of those not in use, the latest is kept, and
+# others up to so many bytes in all.
 MATCHES, IDLE_BYTES = "matches", 2 * 10**9
 
 
@@ -31,7 +32,9 @@ def key_of(*texts: str) -> int:
 def disk_bytes(rows: int, width: int) -> int:
     """The most that rows of so many values take: SQLite leaves the end of a page empty."""
     size = 2 * width + 32
-    return rows * PAGE * -(-size // PAGE) // max(1, PAGE // size)
+    if together := PAGE // size:  # and it splits full pages, so some have fewer rows
+        return rows * min(PAGE, 5 * PAGE // (4 * together))
+    return rows * PAGE * -(-size // PAGE)
 
 
 class Cache:
@@ -42,11 +45,12 @@ class Cache:
         self._lock, self._file = threading.Lock(), ""
         for folder in folders:
             with suppress(OSError, sqlite3.OperationalError):
-                self._connection = _connect(folder / f"{name}.sqlite")
-                self._file = str(folder / f"{name}.sqlite")
+                folder.mkdir(exist_ok=True)
+                file = folder / f"{name}.sqlite"
                 if name.startswith(MATCHES):
-                    self._lease = _lease(Path(self._file), WAIT_SECONDS)
+                    self._lease = _lease(file, WAIT_SECONDS)
                     self._lease.executescript("BEGIN; SELECT * FROM sqlite_master")  # a shared lock
+                self._connection, self._file = _connect(file), str(file)
                 return
         self._connection = _connect(None)
 
@@ -126,15 +130,15 @@ def _evict(folder: Path) -> None:
             found.append((file.stat().st_mtime, file.stat().st_size, file))
     for _, size, file in sorted(found, reverse=True):
         with suppress(OSError, sqlite3.DatabaseError), closing(_lease(file, 0)) as lease:
-            lease.execute("BEGIN EXCLUSIVE")
-            if (idle := idle + size) > IDLE_BYTES:
+            # With a write, since on another user's file the lock would only seem to be taken.
+            lease.executescript("BEGIN EXCLUSIVE; PRAGMA user_version = 1")
+            if idle and idle + size > IDLE_BYTES:
                 file.unlink()
-                file.with_suffix(".lock").unlink()
+            else:
+                idle += size
 
 
 def _connect(file: Path | None) -> sqlite3.Connection:
-    if file is not None:
-        file.parent.mkdir(exist_ok=True)
     connection = sqlite3.connect(file or "", timeout=WAIT_SECONDS, check_same_thread=False)
     try:
         connection.executescript(

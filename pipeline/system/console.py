@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Self
+from typing import Self, TextIO
 
 from tqdm import tqdm
 from tqdm.utils import disp_len, disp_trim
@@ -38,9 +38,9 @@ def say(message: str) -> None:
         _write(escaped(message))
 
 
-def _write(line: str) -> None:
+def _write(line: str, file: TextIO | None = None) -> None:
     _note_speech()
-    tqdm.write(line, file=sys.stderr)
+    tqdm.write(line, file=file or sys.stderr)
 
 
 def _note_speech() -> None:
@@ -66,12 +66,12 @@ def doing(title: str) -> Iterator[None]:
 @contextmanager
 def heartbeat() -> Iterator[None]:
     """Whenever nothing has been shown for a while, show the step under way, even a silenced one."""
-    ended = threading.Event()
+    ended, file = threading.Event(), sys.stderr  # which a step may redirect
 
     def beat() -> None:
         while not ended.wait(_spoke + QUIET_SECONDS - time.monotonic()):
             if time.monotonic() - _spoke >= QUIET_SECONDS:
-                _write(_steps[-1]())
+                _write(_steps[-1](), file)
 
     _note_speech()
     with doing("Still working"):

@@ -26,7 +26,7 @@ def test_the_disk_is_stated_first_and_folds_leave_few_caches(fit, monkeypatch):
     (store,) = Path("runs").glob("*.zarr")
     taken = sum(file.stat().st_size for file in store.glob("*/*"))
     assert 0 < taken <= float(stated[1]) * 1e6
-    assert len([*store.glob("derived/matches-*.sqlite")]) == 2  # the run's and the last fold's
+    assert len([*store.glob("derived/matches-*.sqlite")]) == 3  # the run's and two folds'
     assert ok("eval", "--run", "runs/default/fold-1")["questions"] > 0  # its cache is made again
 
 

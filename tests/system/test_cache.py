@@ -24,10 +24,25 @@ def test_idle_caches_of_other_vocabularies_go_oldest_first(tmp_path, monkeypatch
     for when, name in enumerate("adbc", 3):
         filled(tmp_path, f"{MATCHES}-{name}", when)
     Cache([tmp_path], f"{MATCHES}-new").make_room(1)
-    left = {file.stem.partition("-")[2] for file in tmp_path.iterdir()}
+    left = {file.stem.partition("-")[2] for file in tmp_path.glob("*.sqlite")}
     assert left == {"blip", "used", "b", "c", "new"}
     in_use.put([2], torch.ones(1, 500_000))
     assert in_use.missing([1, 2, 3]) == [2]
+
+
+def test_the_latest_idle_cache_stays_however_large(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "IDLE_BYTES", 1)
+    for when, name in enumerate("ab", 1):
+        filled(tmp_path, f"{MATCHES}-{name}", when)
+    Cache([tmp_path], "prior-blip").make_room(1)
+    assert [file.stem for file in tmp_path.glob(f"{MATCHES}*.sqlite")] == [f"{MATCHES}-b"]
+
+
+@pytest.mark.parametrize("width", [384, 2305, 3000, 6000, 13_944])
+def test_the_stated_disk_is_enough_and_near_the_truth(tmp_path, width):
+    keys = [cache.key_of(str(number)) for number in range(600)]
+    Cache([tmp_path], "rows").put(keys, torch.ones(len(keys), width))
+    assert 0.7 < (tmp_path / "rows.sqlite").stat().st_size / cache.disk_bytes(600, width) < 1.01
 
 
 def test_a_large_cache_is_announced_or_refused_before_it_is_filled(tmp_path, monkeypatch, capsys):
