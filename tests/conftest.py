@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import pipeline.fitting.checks  # noqa: F401 (it must read PARTS before any test patches that)
 from tests.support import checkpoints
 from tests.support.project import SHARED, TINY, ok, write_project
 
